@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.18...3.30)
+project(pytest_devmem LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(DEVMEM_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS pytest_devmem/_native/*.cpp)
+nanobind_add_module(_native NOMINSIZE LTO ${sources})
+target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers -fno-plt)
+
+if(DEVMEM_SANITIZE)
+  target_compile_options(_native PRIVATE -g -O1 -fsanitize=${DEVMEM_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(_native PRIVATE -fsanitize=${DEVMEM_SANITIZE})
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION pytest_devmem)

@@ -1,0 +1,53 @@
+"""Memory budgets for CuPy, NumPy and PyTorch tests."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_devmem._native import AddressSpace as AddressSpace
+    from pytest_devmem._native import BFCAllocator as BFCAllocator
+    from pytest_devmem.api.facade import Devmem as Devmem
+    from pytest_devmem.api.stats import get_memory_info as get_memory_info
+    from pytest_devmem.api.stats import reset_memory_stats as reset_memory_stats
+    from pytest_devmem.core.backend import Backend as Backend
+    from pytest_devmem.core.backend import track_block as track_block
+    from pytest_devmem.core.errors import BudgetExceeded as BudgetExceeded
+    from pytest_devmem.core.errors import DevmemWarning as DevmemWarning
+    from pytest_devmem.core.errors import NotSimulated as NotSimulated
+    from pytest_devmem.core.errors import Undecided as Undecided
+    from pytest_devmem.core.measurement import Measurement as Measurement
+    from pytest_devmem.core.sizes import parse_size as parse_size
+    from pytest_devmem.profiler.profile import Profile as Profile
+    from pytest_devmem.profiler.session import DeviceProfilerSession as DeviceProfilerSession
+
+__version__ = "0.1.0"
+
+# pytest imports this package in every run, so each name is loaded on first use.
+_HOMES = {
+    "AddressSpace": "_native",
+    "BFCAllocator": "_native",
+    "Backend": "core.backend",
+    "BudgetExceeded": "core.errors",
+    "DeviceProfilerSession": "profiler.session",
+    "Devmem": "api.facade",
+    "DevmemWarning": "core.errors",
+    "Measurement": "core.measurement",
+    "NotSimulated": "core.errors",
+    "Profile": "profiler.profile",
+    "Undecided": "core.errors",
+    "get_memory_info": "api.stats",
+    "parse_size": "core.sizes",
+    "reset_memory_stats": "api.stats",
+    "track_block": "core.backend",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

@@ -1,0 +1,84 @@
+// Python's view of a recorder. Its rows are read only after it has stopped.
+#include "bindings.hpp"
+#include "op_calls.hpp"
+#include "threads.hpp"
+
+namespace devmem {
+namespace {
+
+struct Recording : Recorder {
+  Recording(uint64_t device_mask, size_t cap, bool device_timing)
+      : Recorder(device_mask, cap, device_timing) {
+    ledger.attach(*this);
+  }
+  Recording(const Recording&) = delete;
+  ~Recording() { ledger.detach(*this); }
+};
+
+template <typename Items, typename Convert>
+nb::list rows(const Items& items, Convert convert) {
+  nb::list result;
+  for (const auto& item : items) result.append(convert(item));
+  return result;
+}
+
+nb::tuple memory_row(const MemoryEvent& e) {
+  return nb::make_tuple(e.tick, e.time, e.device, e.freed, e.block, e.op_serial, e.address, e.bytes,
+                        e.live, e.origin.site, e.origin.op, to_python(e.origin.shape));
+}
+
+nb::tuple variant_row(const Variant& v) {
+  nb::list inputs;
+  for (int i = 0; i < v.signature.count; i++) inputs.append(to_python(v.signature.inputs[i]));
+  return nb::make_tuple(v.name, v.site, v.region, v.device, v.eager, v.composite, inputs,
+                        to_python(v.signature.output), to_python(v.totals), v.time, v.min_time,
+                        v.stall);
+}
+
+}  // namespace
+
+void bind_recorder(nb::module_& m) {
+  nb::class_<Recording>(m, "Recorder")
+      .def(nb::init<uint64_t, size_t, bool>())
+      .def("stop", [](Recording& self) { ledger.detach(self); })
+      .def("thinned", [](const Recording& self) { return self.thinned(); })
+      .def("variants", [](const Recording& self) { return rows(self.variants, variant_row); })
+      .def("memory", [](const Recording& self) { return rows(self.memory.events, memory_row); })
+      .def("peaks",
+           [](const Recording& self) {
+             return rows(self.peaks, [](const auto& peak) { return memory_row(peak.second); });
+           })
+      .def("ops",
+           [](const Recording& self) {
+             return rows(self.ops.events, [](const OpEvent& e) {
+               return nb::make_tuple(e.serial, e.variant, e.start, e.end, e.first_tick, e.last_tick,
+                                     e.thread, e.stack);
+             });
+           })
+      .def("uses",
+           [](const Recording& self) {
+             return rows(self.uses, [](const UseEvent& e) {
+               return nb::make_tuple(e.block, e.op_serial, e.tick,
+                                     e.stream == kAnyStream ? nb::none() : nb::cast(e.stream),
+                                     e.flags);
+             });
+           })
+      .def("take_timed", [](Recording& self) {
+        const std::lock_guard guard(ledger.lock);
+        return std::exchange(self.timed, {});
+      });
+
+  m.def("now_ns", now_ns);
+  m.def("recording", [] { return ledger.recording(); });
+  m.def("thread_number", [] { return this_thread().op.thread; });
+  m.def("exchange_region", [](uint32_t id) { return std::exchange(this_thread().region, id); });
+  m.def("mark_pointer_use", [](uint64_t address) {
+    return ledger.use(address, {0, 0, ledger.tick(), kAnyStream, kPointers});
+  });
+  m.def(
+      "set_device_timer",
+      [](nb::handle timer) { set_device_timer(timer.is_none() ? nullptr : timer.ptr()); },
+      "timer"_a.none());
+}
+
+}  // namespace devmem

@@ -1,0 +1,172 @@
+// The plain records that the ledger, its windows and its recorders share.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <vector>
+
+namespace devmem {
+
+using Device = uint8_t;  // 0 is the host, n + 1 is GPU n
+using SiteId = uint32_t;
+using NameId = uint32_t;
+constexpr int kDevices = 64;
+constexpr uint64_t kGpuUnit = 512;
+
+inline int64_t now_ns() {
+  using namespace std::chrono;
+  return duration_cast<nanoseconds>(steady_clock::now().time_since_epoch()).count();
+}
+
+inline uint64_t mix(uint64_t hash, uint64_t value) {
+  hash = (hash ^ value) * 0x9e3779b97f4a7c15;
+  return hash ^ (hash >> 32);
+}
+
+struct Shape {
+  static constexpr int kMaxDims = 6;
+  char kind = 0;  // NumPy's dtype kind; 0 when the memory is no array
+  uint8_t ndim = 0;
+  uint32_t itemsize = 0;
+  int64_t dims[kMaxDims];
+
+  // Leading dimensions that do not fit are multiplied into the first.
+  template <typename Dim>
+  void set_dims(int count, Dim dim) {
+    const int folded = std::max(0, count - kMaxDims);
+    ndim = static_cast<uint8_t>(count - folded);
+    for (int i = 0; i < ndim; i++) dims[i] = dim(i + folded);
+    for (int i = 0; i < folded; i++) dims[0] = static_cast<uint64_t>(dims[0]) * dim(i);
+  }
+  uint64_t items() const {
+    uint64_t product = 1;
+    for (int i = 0; i < ndim; i++) product *= dims[i];
+    return product;
+  }
+  uint64_t bytes() const { return items() * itemsize; }
+  uint64_t hash() const {
+    uint64_t hash = mix(mix(kind, ndim), itemsize);
+    for (int i = 0; i < ndim; i++) hash = mix(hash, dims[i]);
+    return hash;
+  }
+};
+
+// Bytes, with the bounds that a dry run knows them within.
+struct Amount {
+  uint64_t bytes = 0, low = 0, high = 0;
+  static Amount exactly(uint64_t n) { return {n, n, n}; }
+};
+
+struct Level {
+  Amount live, peak;
+
+  // True at a new peak. Once `blind`, the run may have left the path a real one takes.
+  bool add(const Amount& amount, bool blind) {
+    live.bytes += amount.bytes;
+    live.low += amount.low;
+    live.high += amount.high;
+    if (!blind) peak.low = std::max(peak.low, live.low);
+    peak.high = std::max(peak.high, live.high);
+    if (live.bytes <= peak.bytes) return false;
+    peak.bytes = live.bytes;
+    return true;
+  }
+  void remove(const Amount& amount) {
+    live.bytes -= amount.bytes;
+    live.low -= amount.low;
+    live.high -= amount.high;
+  }
+};
+
+// Where a block came from.
+struct Origin {
+  SiteId site = 0;
+  NameId op = 0;
+  Shape shape;
+};
+
+struct Block {
+  Block *older, *newer;
+  uint64_t serial, op_serial, address;
+  Amount size;
+  Device device;
+  bool charged;   // false for a library's own import-time constants
+  uint8_t debug;  // the debug adaptors it was allocated under
+  Origin origin;
+};
+
+// In rising order of rank: a call made of several takes the highest.
+enum class Category : uint8_t {
+  none,
+  creation,
+  copy,
+  transfer,
+  elementwise,
+  reduction,
+  sort,
+  fft,
+  linalg,
+  kernel,
+};
+
+struct Signature {
+  static constexpr int kMaxInputs = 4;
+  uint8_t count = 0;
+  Shape inputs[kMaxInputs], output;
+};
+
+struct OpUsage {
+  Device device;
+  uint64_t allocated = 0, workspace = 0;
+  Level level;
+};
+
+// The library call that a thread is in.
+struct Op {
+  bool active = false;
+  bool unpublished = false;
+  bool counted = false;    // a window or recorder has already seen its start
+  bool composite = false;  // a Python function of the library, made of native calls
+  bool eager = true;
+  Category category = Category::none;
+  Device device = 0;
+  NameId name = 0;
+  SiteId site = 0;
+  uint32_t region = 0, thread = 0, stack = 0;
+  uint64_t serial = 0, first_block = 0;
+  uint64_t flops = 0, read = 0, written = 0;
+  int64_t start = 0, end = 0, stall = 0;
+  uint64_t first_tick = 0, last_tick = 0;
+  Signature signature;
+  std::vector<OpUsage> usage;
+
+  OpUsage& usage_on(Device on) {
+    for (OpUsage& entry : usage)
+      if (entry.device == on) return entry;
+    return usage.emplace_back(OpUsage{on, 0, 0, {}});
+  }
+};
+
+struct OpTotals {
+  Category category = Category::none;
+  uint64_t occurrences = 0, flops = 0, read = 0, written = 0, allocated = 0, workspace = 0;
+  Amount peak;
+
+  void add_call(const Op& op) {
+    category = std::max(category, op.category);
+    occurrences += !op.counted;
+    flops += op.flops;
+    read += op.read;
+    written += op.written;
+  }
+  void add_usage(const OpUsage& usage) {
+    allocated += usage.allocated;
+    workspace += usage.workspace;
+    peak.bytes = std::max(peak.bytes, usage.level.peak.bytes);
+    peak.low = std::max(peak.low, usage.level.peak.low);
+    peak.high = std::max(peak.high, usage.level.peak.high);
+  }
+};
+
+}  // namespace devmem

@@ -1,0 +1,263 @@
+#include "sites.hpp"
+
+#include <structmember.h>
+
+#include <cstring>
+#include <deque>
+#include <map>
+#include <stdexcept>
+#include <tuple>
+#include <unordered_map>
+
+#if PY_VERSION_HEX < 0x030C0000
+#define PyUnstable_Eval_RequestCodeExtraIndex _PyEval_RequestCodeExtraIndex
+#define PyUnstable_Code_GetExtra _PyCode_GetExtra
+#define PyUnstable_Code_SetExtra _PyCode_SetExtra
+#endif
+
+namespace devmem {
+namespace {
+
+constexpr size_t kMaxStack = 48;
+
+struct PathRule {
+  std::string prefix;
+  Role role;
+  Category category;
+};
+
+struct Alias {
+  std::string to;
+  Category category;
+};
+
+// Hangs off its code object and dies with it, so no code is kept alive.
+struct CodeInfo {
+  size_t rules = SIZE_MAX;  // how many path rules there were when it was classified
+  std::string file, function;
+  Role role = Role::user;
+  Category category = Category::none;
+  NameId name = 0;
+  bool module_level = false;
+  std::vector<SiteId> sites;  // by instruction
+};
+
+struct Tables {
+  std::vector<PathRule> rules;
+  std::deque<Site> sites{Site{"<unknown>", "", 0, 0, -1, -1}};
+  std::map<std::tuple<std::string, int, int, int, int>, SiteId> site_ids;
+  std::deque<std::string> names{""};
+  std::unordered_map<std::string, NameId> name_ids{{"", 0}};
+  std::unordered_map<std::string, Alias> aliases;
+  std::deque<std::vector<SiteId>> stacks{{}};
+  std::unordered_map<uint64_t, uint32_t> stack_ids;
+};
+
+Tables& tables = *new Tables;
+Py_ssize_t extra_index = -1, trace_lines_offset = -1;
+
+// Python 3.11 may collect when it makes a frame object, and we are inside an allocator.
+struct NoCollection {
+#if PY_VERSION_HEX >> 16 == 0x030B
+  const int was_on = PyGC_Disable();
+  ~NoCollection() {
+    if (was_on) PyGC_Enable();
+  }
+#else
+  ~NoCollection() {}
+#endif
+};
+
+// Allocators also run while an exception is on its way up.
+struct KeepError {
+  PyObject *type, *value, *traceback;
+  KeepError() { PyErr_Fetch(&type, &value, &traceback); }
+  ~KeepError() { PyErr_Restore(type, value, traceback); }
+};
+
+std::string utf8(PyObject* text) {
+  const KeepError keep;
+  PyObject* bytes = PyUnicode_AsEncodedString(text, "utf-8", "surrogatepass");
+  if (!bytes) return "?";
+  std::string result(PyBytes_AS_STRING(bytes), PyBytes_GET_SIZE(bytes));
+  Py_DECREF(bytes);
+  return result;
+}
+
+void classify(CodeInfo& info) {
+  const PathRule* best = nullptr;
+  for (const PathRule& rule : tables.rules)
+    if (info.file.compare(0, rule.prefix.size(), rule.prefix) == 0 &&
+        (!best || rule.prefix.size() >= best->prefix.size()))
+      best = &rule;
+  info.rules = tables.rules.size();
+  // A library's own test suite is a user of that library.
+  const bool is_test = best && info.file.find("/tests/", best->prefix.size() - 1) != info.file.npos;
+  info.role = best && !is_test ? best->role : Role::user;
+  if (info.role != Role::library) return;
+  const auto alias = tables.aliases.find(info.function);
+  info.category = alias == tables.aliases.end() ? Category::none : alias->second.category;
+  if (info.category == Category::none) info.category = best->category;
+  // Decorators and dunder methods say nothing: the function inside them names the op.
+  const bool named = alias == tables.aliases.end() ? info.function.compare(0, 2, "__") != 0
+                                                   : !alias->second.to.empty();
+  if (!named) info.role = Role::skipped;
+}
+
+CodeInfo& make_info(PyCodeObject* code) {
+  const KeepError keep;
+  auto* info = new CodeInfo;
+  info->file = utf8(code->co_filename);
+  info->function = utf8(code->co_name);
+  info->module_level = info->function == "<module>";
+  PyUnstable_Code_SetExtra(reinterpret_cast<PyObject*>(code), extra_index, info);
+  return *info;
+}
+
+inline PyCodeObject* code_of(PyFrameObject* frame) {
+  PyCodeObject* code = PyFrame_GetCode(frame);
+  Py_DECREF(code);  // the running frame holds it
+  return code;
+}
+
+inline CodeInfo& info_of(PyCodeObject* code) {
+  void* extra = nullptr;
+  PyUnstable_Code_GetExtra(reinterpret_cast<PyObject*>(code), extra_index, &extra);
+  CodeInfo& info = extra ? *static_cast<CodeInfo*>(extra) : make_info(code);
+  if (info.rules != tables.rules.size()) classify(info);
+  return info;
+}
+
+PyFrameObject* back_of(PyFrameObject* frame) {
+  const NoCollection pause;
+  PyFrameObject* back = PyFrame_GetBack(frame);
+  Py_XDECREF(back);  // it is running, so the interpreter holds it
+  return back;
+}
+
+SiteId make_site(PyCodeObject* code, const CodeInfo& info, int offset) {
+  Site site{info.file, info.function};
+#if PY_VERSION_HEX >= 0x030B0000
+  PyCode_Addr2Location(code, offset, &site.line, &site.column, &site.end_line, &site.end_column);
+#else
+  site.line = site.end_line = PyCode_Addr2Line(code, offset);
+#endif
+  const auto [at, fresh] = tables.site_ids.try_emplace(
+      {site.file, site.line, site.end_line, site.column, site.end_column}, tables.sites.size());
+  if (fresh) tables.sites.push_back(std::move(site));
+  return at->second;
+}
+
+inline SiteId site_of(PyFrameObject* frame, PyCodeObject* code, CodeInfo& info) {
+#if PY_VERSION_HEX >= 0x030B0000
+  const size_t instruction = std::max(0, PyFrame_GetLasti(frame)) / 2;
+#else
+  const size_t instruction = std::max(0, frame->f_lasti);
+#endif
+  if (instruction >= info.sites.size()) info.sites.resize(instruction + 1);
+  SiteId& id = info.sites[instruction];
+  if (!id) id = make_site(code, info, static_cast<int>(2 * instruction));
+  return id;
+}
+
+}  // namespace
+
+void init_sites() {
+  if (extra_index >= 0) return;
+  extra_index = PyUnstable_Eval_RequestCodeExtraIndex(
+      [](void* info) { delete static_cast<CodeInfo*>(info); });
+  for (PyMemberDef* member = PyFrame_Type.tp_members; member && member->name; member++)
+    if (!std::strcmp(member->name, "f_trace_lines")) trace_lines_offset = member->offset;
+  if (extra_index < 0 || trace_lines_offset < 0)
+    throw std::runtime_error("pytest-devmem does not know the frames of this Python version");
+}
+
+void add_path_rule(std::string prefix, Role role, Category category) {
+  if (!prefix.empty()) tables.rules.push_back({std::move(prefix), role, category});
+}
+
+PyFrameObject* top_frame() {
+  const NoCollection pause;
+  return PyEval_GetFrame();
+}
+
+Caller find_caller(PyFrameObject* frame) {
+  Caller caller;
+  for (; frame; frame = back_of(frame)) {
+    PyCodeObject* code = code_of(frame);
+    CodeInfo& info = info_of(code);
+    if (info.role == Role::user || info.role == Role::runner) {
+      caller.user = frame;
+      caller.site = site_of(frame, code, info);
+      break;
+    }
+    if (info.role == Role::library) {
+      if (!info.name) info.name = intern_name(info.function);
+      caller.importing |= info.module_level;
+      caller.entry = frame;
+      caller.entry_name = info.name;
+      caller.entry_category = info.category;
+    }
+  }
+  return caller;
+}
+
+// Frame objects are recycled, so their address cannot tell two calls apart. The boolean
+// f_trace_lines starts at 1 in each, and 2 means the same to Python.
+bool first_visit(PyFrameObject* frame) {
+  char& flag = reinterpret_cast<char*>(frame)[trace_lines_offset];
+  if (flag != 1) return false;
+  flag = 2;
+  return true;
+}
+
+const Site& site(SiteId id) { return tables.sites.at(id); }
+
+uint32_t stack_of(PyFrameObject* frame) {
+  SiteId sites[kMaxStack];
+  size_t depth = 0;
+  uint64_t hash = 0;
+  for (; frame; frame = back_of(frame)) {
+    PyCodeObject* code = code_of(frame);
+    CodeInfo& info = info_of(code);
+    if (info.role == Role::runner) break;
+    if (info.role != Role::user) continue;
+    if (depth == kMaxStack) return 0;
+    hash = mix(hash, sites[depth++] = site_of(frame, code, info));
+  }
+  const auto [at, fresh] = tables.stack_ids.try_emplace(hash, tables.stacks.size());
+  if (fresh) tables.stacks.emplace_back(sites, sites + depth);
+  return at->second;
+}
+
+const std::vector<SiteId>& stack(uint32_t id) { return tables.stacks.at(id); }
+
+NameId intern_name(std::string_view raw) {
+  std::string spelling(raw);
+  if (const auto at = tables.name_ids.find(spelling); at != tables.name_ids.end())
+    return at->second;
+  std::string text = spelling.compare(0, 5, "cupy_") ? spelling : spelling.substr(5);
+  if (const auto at = tables.aliases.find(text); at != tables.aliases.end() && at->second.to.size())
+    text = at->second.to;
+  const auto [at, fresh] = tables.name_ids.try_emplace(text, tables.names.size());
+  if (fresh) tables.names.push_back(text);
+  const NameId id = at->second;
+  return tables.name_ids[spelling] = id;
+}
+
+NameId intern_name(PyObject* text, std::string_view suffix) {
+  Py_ssize_t size = 0;
+  const char* data = PyUnicode_Check(text) ? PyUnicode_AsUTF8AndSize(text, &size) : nullptr;
+  if (!data) PyErr_Clear();
+  return intern_name((data ? std::string(data, size) : "kernel").append(suffix));
+}
+
+NameId name_for_site(SiteId id) { return intern_name("@" + std::to_string(id)); }
+
+const std::string& name_text(NameId id) { return tables.names.at(id); }
+
+void alias_name(const std::string& text, const std::string& to, Category category) {
+  tables.aliases[text] = {to, category};
+}
+
+}  // namespace devmem

@@ -1,0 +1,17 @@
+"""One backend per array library. None imports its library until the user has."""
+
+from pytest_devmem.backends.cupy import CupyBackend
+from pytest_devmem.backends.numpy import NumpyBackend
+from pytest_devmem.backends.torch import TorchBackend
+from pytest_devmem.core.backend import Backend
+from pytest_devmem.core.tracking import tracker
+
+
+def builtin_backends() -> list[Backend]:
+    return [NumpyBackend(), CupyBackend(), TorchBackend()]
+
+
+def ensure_tracking() -> None:
+    """For callers outside pytest, where no hook has registered the backends."""
+    if "numpy" not in tracker.known:
+        tracker.add(builtin_backends())

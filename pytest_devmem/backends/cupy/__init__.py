@@ -1,0 +1,102 @@
+"""CuPy's device memory, as GPU:n."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, final
+
+from pytest_devmem import _native
+from pytest_devmem.core.backend import Backend, DeviceClock, Overwrite, Settings, Unseen
+from pytest_devmem.core.devices import EACH_GPU, NAMES
+from pytest_devmem.core.knowledge import knowledge
+from pytest_devmem.core.tracking import gpus_ever_used
+
+
+@final
+class CupyBackend(Backend):
+    module = "cupy"
+    devices = (EACH_GPU,)
+
+    def start(self) -> None:
+        # These import CuPy, which by now costs nothing.
+        from pytest_devmem.backends.cupy import debug, hooks, private, programs, transfers
+        from pytest_devmem.backends.cupy.allocators import Allocators
+
+        self._cupy: Any = sys.modules["cupy"]
+        self._gpus: list[str] | None = None
+        private.check_version(self._cupy.__version__)
+        self._allocators = Allocators()
+        self._debug = debug.DebugAdaptor()
+        self._programs = programs
+        self._counts_transfers = transfers.watch()
+        hooks.install()
+        programs.watch()
+
+    def gpus(self) -> list[str]:
+        if self._gpus is None:
+            runtime = self._cupy.cuda.runtime
+            try:
+                cards = map(runtime.getDeviceProperties, range(runtime.getDeviceCount()))
+                self._gpus = [card["name"].decode() for card in cards]
+            except runtime.CUDARuntimeError:
+                self._gpus = []
+        return self._gpus
+
+    def configure(self, settings: Settings) -> None:
+        self._allocators.use_bfc(settings.bfc)
+        self._debug.guard, self._debug.nan = settings.guard, settings.nan
+        wanted = (settings.guard or settings.nan) and not knowledge.simulation
+        _native.set_gpu_adaptor(self._debug if wanted else None)
+
+    def clear_caches(self) -> None:
+        for cache in self._programs.plan_caches():
+            cache.clear()
+
+    def watch(self) -> Callable[[], list[Unseen]]:
+        intact = self._allocators.installed()
+
+        def close() -> list[Unseen]:
+            unseen = []
+            if not (intact and self._allocators.installed()):
+                unseen.append(Unseen(EACH_GPU, "compiled code replaced CuPy's allocator"))
+            if not self._counts_transfers:
+                reason = "CuPy's copies cannot be observed on this platform"
+                unseen.append(Unseen(EACH_GPU, reason, "max_transfer"))
+            return unseen
+
+        return close
+
+    def address_of(self, candidate: Any) -> int | None:
+        if issubclass(type(candidate), self._cupy.ndarray):
+            candidate = candidate.data
+        return int(candidate.ptr) if type(candidate) is self._cupy.cuda.MemoryPointer else None
+
+    def cached_blocks(self) -> dict[int, str]:
+        return dict.fromkeys(self._programs.plan_addresses(), "FFT plans")
+
+    def reserved(self, device: str) -> int | None:
+        pool: Any = getattr(self._allocators.current(), "__self__", None)
+        number = NAMES.index(device) - 1
+        if not hasattr(pool, "total_bytes") or number not in gpus_ever_used():
+            return None
+        with self._cupy.cuda.Device(number):
+            return int(pool.total_bytes())
+
+    def driver_free(self) -> dict[str, int]:
+        if knowledge.simulation:
+            return {}
+        return {NAMES[n + 1]: self._cupy.cuda.Device(n).mem_info[0] for n in gpus_ever_used()}
+
+    def overwrites(self) -> list[Overwrite]:
+        return self._debug.take_overwrites()
+
+    def clock(self) -> DeviceClock | None:
+        from pytest_devmem.backends.cupy.clock import EventClock
+
+        return None if knowledge.simulation else EventClock()
+
+    def program_cache_hits(self) -> int:
+        return sum(cache.hits for cache in self._programs.plan_caches())
+
+    def unload_programs(self) -> None:
+        self.clear_caches()
+        self._programs.unload_kernels()

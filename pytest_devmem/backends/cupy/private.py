@@ -1,0 +1,61 @@
+"""Cython's tables of C functions, through which CuPy's modules call each other."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from pytest_devmem import _native
+from pytest_devmem.core.errors import Unsupported
+from pytest_devmem.core.tracking import package_folder
+
+RUNTIME = "cupy_backends.cuda.api.runtime"
+DRIVER = "cupy_backends.cuda.api.driver"
+
+_CODES = {"int": "i", "unsigned int": "u", "intptr_t": "p", "size_t": "z", "uintmax_t": "z"}
+
+
+def check_version(version: str) -> None:
+    major, minor = (int(part) for part in re.findall(r"\d+", version + ".0.0")[:2])
+    if not (13, 6) <= (major, minor) < (15, 0):
+        raise Unsupported(f"CuPy {version} is not supported; use 13.6 or 14.x")
+
+
+def entry(module: str, name: str) -> int:
+    return _native.read_capsule(sys.modules[module].__pyx_capi__[name])[0]
+
+
+def _code(c_type: str) -> str | None:
+    if c_type == "PyObject *" or c_type.startswith("struct __pyx_obj_"):
+        return "O"
+    if c_type.endswith(("Kind", "Device", "device")):  # enums and typedefs of int
+        return "i"
+    return _CODES.get(c_type)
+
+
+def aim(module: Any, name: str, target: Callable[..., object]) -> int | None:
+    """Sends later importers' C calls of `module.name` to `target`. Gives the new address."""
+    capsule = getattr(module, "__pyx_capi__", {}).get(name)
+    if capsule is None:
+        return None
+    result, _, rest = _native.read_capsule(capsule)[1].partition("(")
+    # What follows the declared arguments is Cython's own: a dispatch flag and optional ones.
+    declared = rest.removesuffix(")").partition("int __pyx_skip_dispatch")[0].split(",")
+    arguments = [_code(item.strip()) for item in declared if item.strip() not in ("", "void")]
+    returns = "f" if result.strip() == "float" else _code(result.strip())
+    if returns is None or None in arguments:
+        return None
+    address = _native.make_trampoline(
+        target, "".join(map(str, arguments)), returns.replace("u", "p")
+    )
+    _native.aim_capsule(capsule, address)
+    return address
+
+
+def intercept(module: str, name: str, target: Callable[..., object]) -> bool:
+    """As `aim`, and also for the modules of CuPy that have copied the pointer already."""
+    old = entry(module, name)
+    new = aim(sys.modules[module], name, target)
+    folder = os.path.join(package_folder("cupy"), "")
+    return new is not None and _native.rebind(os.fsencode(folder), old, new) > 0

@@ -1,0 +1,115 @@
+"""CuPy's compiled kernels and FFT plans."""
+
+import functools
+import gc
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cupy
+from cupy.cuda import compiler, driver
+
+from pytest_devmem import _native
+from pytest_devmem._native import Category, Cost, OpSpec
+from pytest_devmem.backends.cupy import private
+from pytest_devmem.core.backend import Program
+from pytest_devmem.core.imports import when_imported
+from pytest_devmem.core.knowledge import knowledge
+from pytest_devmem.core.locations import op_name
+from pytest_devmem.core.tracking import gpus_ever_used, tracker
+
+_KERNEL = re.compile(r"__global__\s+(?:__launch_bounds__\([^)]*\)\s*)?void\s+(\w+)")
+_MEMOS = ("_kernel_memo", "_elementwise_kernel_memo", "_memo", "_cache")
+_build = threading.local()
+
+
+def watch() -> None:
+    compile_module, load = compiler._compile_module_with_cache, driver.moduleLoadData
+
+    @functools.wraps(compile_module)
+    def compile_and_tell(source: str, *args: Any, **kwargs: Any) -> Any:
+        _build.size, _build.compiled, start = None, False, _native.now_ns()
+        module = compile_module(source, *args, **kwargs)
+        if tracker.program_listeners:
+            name = ", ".join(dict.fromkeys(_KERNEL.findall(source))) or "module"
+            _tell("kernel", name, _build.size, _native.now_ns() - start, not _build.compiled)
+        return module
+
+    def load_and_measure(image: bytes) -> Any:
+        _build.size = len(image)
+        return load(image)
+
+    compiler._compile_module_with_cache = compile_and_tell
+    private.intercept(private.DRIVER, "moduleLoadData", load_and_measure)
+    for name in ("compile_using_nvrtc", "_compile_using_nvrtc_no_warning", "compile_using_nvcc"):
+        if hasattr(compiler, name):
+            setattr(compiler, name, _noting_a_compile(getattr(compiler, name)))
+    when_imported("cupy.cuda.cufft", _hook_plans)
+
+
+def _noting_a_compile(compile_source: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(compile_source)
+    def compile_and_note(*args: Any, **kwargs: Any) -> Any:
+        _build.compiled = True
+        return compile_source(*args, **kwargs)
+
+    return compile_and_note
+
+
+def _tell(kind: str, name: str, size: int | None, nanoseconds: int, cached: bool) -> None:
+    op = op_name(_native.current_op())
+    program = Program(kind, name, op, size, 1000 * nanoseconds, cached)
+    if knowledge.simulation:
+        program = program._replace(size=None, compile_time_ps=None, cached=None)
+    for listener in tracker.program_listeners:
+        listener(program)
+
+
+def _work_areas(plan: Any) -> list[Any]:
+    areas = plan.work_area
+    return [] if areas is None else areas if isinstance(areas, list) else [areas]
+
+
+def _hook_plans() -> None:
+    def built(plan: Any, nanoseconds: int) -> None:
+        shape = getattr(plan, "shape", None) or (getattr(plan, "batch", 1), getattr(plan, "nx", 0))
+        size = sum(area.mem.size for area in _work_areas(plan))
+        _tell("fft_plan", f"{type(plan).__name__}{list(shape)}", size, nanoseconds, False)
+
+    cufft = sys.modules["cupy.cuda.cufft"]
+    for plan in (cufft.Plan1d, cufft.PlanNd, cufft.XtPlanNd):
+        spec = OpSpec("fft_plan", Category.fft, Cost.none, on_gpu=True, listener=built)
+        _native.hook_slot(plan, "init", spec)
+        cost = Cost.fft if plan is cufft.Plan1d else Cost.move  # its axes are the plan's secret
+        _native.hook_function(plan.fft, OpSpec("fft", Category.fft, cost, inputs=1, on_gpu=True))
+
+
+def plan_caches() -> Iterator[Any]:
+    """This thread's, one per GPU."""
+    if "cupy.cuda.cufft" not in sys.modules:
+        return
+    for number in gpus_ever_used():
+        with cupy.cuda.Device(number):
+            cache = cupy.fft.config.get_plan_cache()
+        yield cache
+
+
+def plan_addresses() -> list[int]:
+    plans = [node.plan for cache in plan_caches() for _, node in cache]
+    return [area.ptr for plan in plans for area in _work_areas(plan)]
+
+
+def unload_kernels() -> None:
+    cupy.clear_memo()
+    owners = (cupy.ufunc, cupy.ElementwiseKernel, cupy._core.fusion.Fusion)
+    for item in gc.get_objects():
+        if issubclass(type(item), owners):
+            for name in _MEMOS:
+                getattr(item, name, {}).clear()
+        elif type(item) is cupy.RawKernel:
+            # Its list of kernels, one per device, is not an attribute.
+            for held in gc.get_referents(item):
+                if type(held) is list and any(type(k) is cupy.cuda.Function for k in held):
+                    held[:] = [None] * len(held)

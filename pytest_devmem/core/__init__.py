@@ -1,0 +1,1 @@
+"""Sizes, devices, windows, measurements and budgets. Knows no array library."""

@@ -1,0 +1,35 @@
+"""Asks the CUDA driver for its GPUs, in another process so that this one can still fork."""
+
+import functools
+import os
+import sys
+
+_PROBE = """
+import ctypes
+cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+if not cuda.cuInit(0) and not cuda.cuDeviceGetCount(ctypes.byref(count)):
+    for device in range(count.value):
+        name = ctypes.create_string_buffer(256)
+        cuda.cuDeviceGetName(name, 256, device)
+        print(name.value.decode())
+"""
+
+
+def real_gpus() -> list[str]:
+    """The names of the GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
+    return _probe(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+@functools.cache
+def _probe(visible: str | None) -> list[str]:
+    if visible == "":
+        return []
+    import ctypes
+    import subprocess
+
+    try:
+        ctypes.CDLL("libcuda.so.1")
+        command = [sys.executable, "-I", "-S", "-c", _PROBE]
+        return subprocess.check_output(command, text=True, timeout=60).splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return []

@@ -1,0 +1,164 @@
+"""Verdicts in words."""
+
+from collections.abc import Iterator, Sequence
+
+from pytest_devmem.core.budgets import Verdict, bounds, leak_on
+from pytest_devmem.core.knowledge import Doubt
+from pytest_devmem.core.measurement import Blocks, Figure, Site
+from pytest_devmem.core.sizes import format_size
+from pytest_devmem.core.text import counted, printable, width
+
+_SITES, _PARTS = 8, 4
+_NOUNS = {"max_leak": "leak", "max_allocations": "allocations", "max_transfer": "transfer"}
+
+
+def failure(verdict: Verdict) -> str:
+    budget, device = verdict.budget, verdict.device
+    if verdict.unmeasured:
+        return f"{budget.kind} on {device} is unmeasured: {verdict.unmeasured}"
+    lines = [verdict.text] if verdict.text else [_headline(verdict), *_evidence(verdict)]
+    lines += [printable(str(assumption)) for assumption in verdict.measurement.assumptions]
+    if doubt := verdict.measurement.doubt:
+        lines.append(f"{_doubt(doubt)}; what came later is not certain")
+    return "\n".join([*lines, *([verdict.advice] if verdict.advice else [])])
+
+
+def skip_reason(verdicts: Sequence[Verdict], doubt: Doubt | None) -> str:
+    open_ = [verdict for verdict in verdicts if verdict.outcome == "undecided"]
+    if doubt is None:
+        return "undecided: " + "; ".join(verdict.text or _range(verdict) for verdict in open_)
+    if not verdicts:
+        return f"dry run: {_doubt(doubt)}"
+    figures = "; ".join(
+        f"{_subject(v)} {_show(v, v.figure.low)} of {_show(v, v.budget.limit or 0)}"
+        for v in open_ or verdicts
+    )
+    return printable(f"budget held up to {doubt.where} ({figures}), where {doubt.cause}")
+
+
+def idle_warning(verdict: Verdict) -> str | None:
+    """A budget that saw nothing is probably looking at the wrong thing."""
+    budget, measurement = verdict.budget, verdict.measurement
+    if not budget.limit or verdict.outcome != "held" or budget.kind == "max_leak":
+        return None
+    usages = [measurement.on(device) for device in budget.devices(measurement)]
+    names = sorted({op.name for usage in usages for op in usage.ops})
+    where = ", ".join(usage.device for usage in usages)
+    if budget.op and budget.op not in names:
+        return f"max_peak saw no op {budget.op!r} on {where}, only: {', '.join(names) or 'none'}"
+    if any(usage.allocations or usage.transferred for usage in usages):
+        return None
+    return f"{budget.kind} saw no allocation on {where}: is this the right device and window?"
+
+
+def describe_range(figure: Figure) -> str:
+    if figure.low == figure.high:
+        return format_size(figure.value)
+    high = "no known bound" if figure.high is None else format_size(figure.high)
+    return f"about {format_size(figure.value)} (from {format_size(figure.low)} to {high})"
+
+
+def site_lines(sites: Sequence[Site], limit: int = _SITES) -> Iterator[str]:
+    """A line for each site, and under it each expression with its op and array type."""
+    total = sum(site.bytes for site in sites) or 1
+    heads = [
+        (
+            format_size(site.bytes),
+            f"{site.bytes / total:.0%}",
+            counted(site.blocks, "block"),
+            printable(str(site.parts[0].location)),
+        )
+        for site in sites[:limit]
+    ]
+    a, b, c, d = (max((width(head[i]) for head in heads), default=0) for i in range(4))
+    for site, (size, share, blocks, place) in zip(sites, heads, strict=False):
+        head = f"  {size:>{a}}  {share:>{b}}  {blocks:<{c}}  {place}{' ' * (d - width(place))}  "
+        yield (head + printable(site.source)).rstrip()
+        for part in site.parts[:_PARTS]:
+            size = f", {format_size(part.bytes)}" if len(site.parts) > 1 else ""
+            holder = f", held by {part.holder}" if part.holder else ""
+            yield " " * width(head) + printable(f"{_carets(part)}{part.label}{size}{holder}")
+        if len(site.parts) > _PARTS:
+            yield " " * width(head) + f"and {len(site.parts) - _PARTS} more"
+    if rest := sites[limit:]:
+        size = format_size(sum(site.bytes for site in rest))
+        yield f"  and {size} at {counted(len(rest), 'more site')}"
+
+
+def _carets(part: Blocks) -> str:
+    place = part.location
+    line = place.text.encode(errors="replace")
+    if place.column < 0 or not line:
+        return ""
+    end = place.end_column if place.end_line == place.line else len(line)
+    before = printable(line[: place.column].decode(errors="replace").lstrip())
+    marked = printable(line[place.column : end].decode(errors="replace"))
+    return f"{' ' * width(before)}{'^' * width(marked)} "
+
+
+def _doubt(doubt: Doubt) -> str:
+    return printable(f"{doubt.cause} at {doubt.where}")
+
+
+def _show(verdict: Verdict, value: int) -> str:
+    return f"{value:,}" if verdict.budget.kind == "max_allocations" else format_size(value)
+
+
+def _subject(verdict: Verdict) -> str:
+    op = f" of {verdict.budget.op}" if verdict.budget.op else ""
+    return f"{verdict.device} {_NOUNS.get(verdict.budget.kind, 'peak')}{op}"
+
+
+def _range(verdict: Verdict) -> str:
+    budget, (value, low, high) = verdict.budget, verdict.figure
+    top = "no known bound" if high is None else _show(verdict, high)
+    limits = [f"at_least {_show(verdict, budget.at_least)}"] if budget.at_least else []
+    limits += [] if budget.limit is None else [f"{budget.kind} {_show(verdict, budget.limit)}"]
+    return (
+        f"{_subject(verdict)} is about {_show(verdict, value)}, from {_show(verdict, low)} "
+        f"to {top}, against {' and '.join(limits)} (--devmem-trust-estimates judges the estimate)"
+    )
+
+
+def _headline(verdict: Verdict) -> str:
+    budget = verdict.budget
+    low, high = bounds(verdict.figure)
+    if budget.limit is not None and low > budget.limit:
+        value, limit, hedge, verb, sign = low, budget.limit, "at least", "exceeds", ">"
+        name = budget.kind
+    else:
+        value, limit, hedge, verb, sign = (
+            high or 0,
+            budget.at_least or 0,
+            "at most",
+            "is under",
+            "<",
+        )
+        name = "at_least"
+    amount = _show(verdict, value) if low == high else f"of {hedge} {_show(verdict, value)}"
+    exact = "" if budget.kind == "max_allocations" else f" ({value:,} {sign} {limit:,} B)"
+    return (
+        f"{_subject(verdict)} {amount} {verb} {name} {_show(verdict, limit)} "
+        f"by {_show(verdict, abs(value - limit))}{exact}"
+    )
+
+
+def _evidence(verdict: Verdict) -> Iterator[str]:
+    usage, kind = verdict.measurement.on(verdict.device), verdict.budget.kind
+    if kind == "max_leak":
+        leak = leak_on(verdict.measurement, verdict.device)
+        yield "still live after a collection:"
+        yield from site_lines(leak.sites)
+        for label, size in leak.cached:
+            yield f"not counted: {format_size(size)} of cache ({label})"
+    elif kind in ("max_allocations", "max_transfer"):
+        ops = [op for op in usage.ops if op.bytes_allocated]
+        if kind == "max_transfer":
+            ops = [op for op in usage.ops if op.category == "transfer"]
+        yield "ops:"
+        for op in sorted(ops, key=lambda op: -op.occurrences)[:_SITES]:
+            calls = counted(op.occurrences, "call")
+            yield f"  {printable(op.name)}: {calls}, {format_size(op.bytes_allocated)} allocated"
+    elif usage.sites:
+        yield "live at the window's peak:" if verdict.budget.op else "live at the peak:"
+        yield from site_lines(usage.sites)

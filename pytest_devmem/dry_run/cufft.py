@@ -1,0 +1,72 @@
+"""cuFFT, at its C interface, so that CuPy's own plans and plan cache run."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from typing import Any, final
+
+from pytest_devmem.dry_run import models
+from pytest_devmem.dry_run.contents import Contents
+from pytest_devmem.dry_run.runtime import handles
+from pytest_devmem.dry_run.standins import expect, ignore, refusal
+
+_DOUBLE_PLANS = (0x69, 0x6A, 0x6C)  # Z2Z, D2Z, Z2D
+_COMPLEX_SIZES = {6: 4, 15: 4, 4: 8, 5: 16}  # by cudaDataType
+_INVALID_SIZE = 8
+
+
+@final
+class Cufft:
+    def __init__(self, cuda_version: int, contents: Contents) -> None:
+        self._version = 12000 if cuda_version >= 13000 else 11400
+        self._contents = contents
+
+    def symbol(self, name: str) -> tuple[Callable[..., Any], str] | None:
+        """The stand-in for a C function, and the codes of its arguments."""
+        if name.startswith("cufftExec") or name == "cufftXtExec":
+            return self._execute, "ppp"
+        if name[5:] in ("Destroy", "SetAutoAllocation", "SetStream", "SetWorkArea"):
+            return ignore, ""
+        others: dict[str, tuple[Callable[..., Any], str]] = {
+            "cufftCreate": (self._create, "p"),
+            "cufftGetVersion": (self._get_version, "p"),
+            "cufftMakePlan1d": (self._plan_1d, "iiiip"),
+            "cufftMakePlanMany": (self._plan_many, "iippiipiiiip"),
+            "cufftXtMakePlanMany": (self._plan_xt, "iippppipppippi"),
+        }
+        return others.get(name)
+
+    def patch(self, module: Any) -> None:
+        if hasattr(module, "setJITCallback"):
+            module.setJITCallback = refusal("cufft.setJITCallback")
+
+    def _create(self, plan: int) -> None:
+        ctypes.c_int.from_address(plan).value = next(handles) % 2**31 + 1
+
+    def _get_version(self, version: int) -> None:
+        ctypes.c_int.from_address(version).value = self._version
+
+    def _execute(self, plan: int, source: int, target: int) -> None:
+        self._contents.forget(source)  # complex-to-real transforms overwrite their input
+        self._contents.forget(target)
+
+    def _size(self, batch: int, shape: list[int], complex_size: int, result: int) -> int:
+        if min(batch, *shape) < 1:
+            return _INVALID_SIZE
+        workspace = models.cufft(batch, math.prod(shape), complex_size)
+        ctypes.c_size_t.from_address(result).value = workspace.estimate
+        expect(workspace)
+        return 0
+
+    def _plan_1d(self, plan: int, points: int, kind: int, batch: int, result: int) -> int:
+        return self._size(batch, [points], 16 if kind in _DOUBLE_PLANS else 8, result)
+
+    def _plan_many(self, plan: int, rank: int, shape: int, *rest: int) -> int:
+        kind, batch, result = rest[-3:]
+        sizes = list((ctypes.c_int * rank).from_address(shape))
+        return self._size(batch, sizes, 16 if kind in _DOUBLE_PLANS else 8, result)
+
+    def _plan_xt(self, plan: int, rank: int, shape: int, *rest: int) -> int:
+        batch, result, kind = rest[-3:]
+        sizes = list((ctypes.c_longlong * rank).from_address(shape))
+        return self._size(batch, sizes, _COMPLEX_SIZES.get(kind, 16), result)

@@ -1,0 +1,128 @@
+"""cuBLAS, cuSOLVER, cuSPARSE and cuRAND, at the level of CuPy's thin wrappers."""
+
+import ctypes
+import numbers
+import re
+from collections.abc import Callable
+from typing import Any, final
+
+from pytest_devmem.dry_run import models
+from pytest_devmem.dry_run.reads import Copies
+from pytest_devmem.dry_run.runtime import handles
+from pytest_devmem.dry_run.standins import StandIn, expect, ignore, replace_all
+
+_ITEM_SIZES = {"s": 4, "d": 8, "c": 8, "z": 16}
+# What ships with CUDA 12 and 13. CuPy picks its code paths by these.
+_VERSIONS = {
+    "cublas": (120900, 130000),
+    "cusolver": (11705, 12003),
+    "cusparse": (12510, 12602),
+    "curand": (10310, 10400),
+}
+_CREATES = re.compile(r"create\w*|spCreate|sp\w+_createDescr")
+_CONFIGURES = re.compile(r"destroy\w*|spDestroy|sp\w+_destroyDescr|set\w+|\w+Set[A-Z]\w+|\w+Boost")
+# Calls that bring a computed number to the host.
+_BLAS_SCALARS = re.compile(r"i[sdcz]am(ax|in)|[sdcz]{1,2}(asum|nrm2)|[sdcz]dot[uc]?")
+_READS = re.compile(
+    r"x\w+Get(Residual|Sweeps)|[sdcz][a-z]ge(sv|ls)|[sdcz]csr(lsv\w+|eigvsi)"
+    r"|[sdcz]nnz(_compress)?|\w+Nnz|\w+_nnz|\w+_zeroPivot|spMatGetSize"
+)
+_GETTERS = re.compile(r"\w*[gG]et([A-Z]\w*)?")
+
+
+@final
+class Libraries:
+    def __init__(self, cuda_version: int, copies: Copies) -> None:
+        self._newer = cuda_version >= 13000
+        self._copies = copies
+        self._modes: dict[tuple[str, int], int] = {}
+
+    def patcher(self, library: str) -> Callable[[Any], None]:
+        def patch(module: Any) -> None:
+            # cupyx's solver loops are Cython, and size their workspaces through the C table.
+            replace_all(
+                module,
+                lambda name: self._find(library, name),
+                in_c=lambda name: library == "cusolver" and _called_from_c(name),
+            )
+
+        return patch
+
+    def symbol(self, name: str) -> tuple[StandIn, str] | None:
+        if re.fullmatch(r"cusolverDn[SDCZ](gesvd|geqrf|orgqr|ungqr)", name):
+            return self._copies.contents.forget_all, ""
+        return None
+
+    def _find(self, library: str, name: str) -> StandIn | None:
+        version = _VERSIONS[library][self._newer]
+        if name in ("getVersion", "_getVersionNumber"):
+            return lambda *handle: version
+        if name in ("_getVersion", "getProperty"):
+            parts = (version // 1000, version // 100 % 10, version % 100)
+            return lambda *index: parts[index[0]] if index else parts
+        if name[3:] in ("PointerMode", "MathMode", "Stream"):
+            return self._mode(name)
+        if _CREATES.fullmatch(name):
+            return lambda *args: next(handles)
+        if _CONFIGURES.fullmatch(name):
+            return ignore
+        if "ufferSize" in name or name in ("spGEMM_workEstimation", "spGEMM_compute"):
+            return _workspace_query(library, name)
+        if library == "cublas" and _BLAS_SCALARS.fullmatch(name):
+            return self._scalar
+        if _READS.fullmatch(name):
+            return self._read
+        if _GETTERS.fullmatch(name):
+            return None
+        if library == "cusparse" or "Batched" in name:  # the operands hide behind descriptors
+            return lambda *args: self._copies.contents.forget_all()
+        return self._compute
+
+    def _mode(self, name: str) -> StandIn:
+        if name.startswith("get"):
+            return lambda handle: self._modes.get((name[3:], handle), 0)
+        return lambda handle, mode: self._modes.__setitem__((name[3:], handle), mode)
+
+    def _compute(self, *args: object) -> None:
+        if contents := self._copies.contents:
+            for argument in args:
+                if isinstance(argument, int) and self._copies.memory.on_device(argument):
+                    contents.forget(argument)
+
+    def _scalar(self, *args: int) -> None:
+        if self._copies.memory.on_device(args[-1]):
+            self._copies.contents.forget(args[-1])
+        else:
+            self._copies.unknown()
+            ctypes.memset(args[-1], 0, 4)
+
+    def _read(self, *args: object) -> int:
+        self._copies.contents.forget_all()
+        self._copies.unknown()
+        return 0
+
+
+def _called_from_c(name: str) -> bool:
+    return (
+        "bufferSize" in name or not re.fullmatch(r"[sdczx][a-z]{4,}\w*", name) or "Stream" in name
+    )
+
+
+def _workspace_query(library: str, name: str) -> StandIn:
+    def query(handle: int, *args: object) -> int | tuple[int, int]:
+        if library == "cusparse":
+            workspace = models.cusparse()
+            expect(workspace)
+            return workspace.estimate
+        itemsize = _ITEM_SIZES.get(name[0], 8)
+        # Pointers and handles are larger still; flags are smaller than any side that matters.
+        sides = [int(a) for a in args if isinstance(a, numbers.Integral) and 2 < int(a) < 1 << 31]
+        rows, columns = max(sides, default=1), min(sides, default=1)
+        workspace = models.cusolver(rows, min(columns, 2**30 // rows or 1), itemsize)
+        expect(workspace)
+        if name.startswith("x"):  # the generic API: bytes on the device and on the host
+            return workspace.estimate, 0
+        in_bytes = re.fullmatch(r"[sdcz][a-z]ge(sv|ls)_bufferSize", name)
+        return workspace.estimate if in_bytes else workspace.estimate // itemsize
+
+    return query

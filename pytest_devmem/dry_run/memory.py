@@ -1,0 +1,118 @@
+"""Simulated device memory, and the real host memory that CUDA would hand out."""
+
+import bisect
+import ctypes
+import mmap
+import threading
+from typing import NamedTuple, final
+
+from pytest_devmem.core.knowledge import Doubt, knowledge
+from pytest_devmem.core.locations import Location, here
+
+# No host address is this high, so an address alone tells which side it is on.
+_DEVICE_BASE, _DEVICE_END = 1 << 60, (1 << 63) - (1 << 56)
+_NO_RESERVE = 0x4000
+
+
+class Range(NamedTuple):
+    size: int
+    device: int
+    kind: str  # "device", "async", "managed" or "pinned"
+    mapping: mmap.mmap | None = None
+    where: Location | None = None
+
+
+@final
+class Memory:
+    def __init__(self, gpus: int, capacity: int | None) -> None:
+        self.used = [0] * gpus
+        self._capacity = capacity
+        self._ranges: dict[int, Range] = {}
+        self._starts: list[int] = []
+        self._managed: set[int] = set()
+        self._lock = threading.RLock()  # the collector may free inside an allocation
+
+    def allocate(self, size: int, device: int, kind: str = "device") -> int | None:
+        """None when the card is full."""
+        size = -(-size // 512) * 512
+        with self._lock:
+            if size > (self._capacity or _DEVICE_BASE) - self.used[device]:
+                return None
+            top = self._starts[-1] if self._starts else 0
+            address = top + self._ranges[top].size + 512 if top >= _DEVICE_BASE else _DEVICE_BASE
+            if address + size > _DEVICE_END:
+                return None
+            self.used[device] += size
+            return self._add(address, Range(size, device, kind))
+
+    def map(self, size: int, device: int, kind: str) -> int | None:
+        """Real pages, which cost nothing until the host touches them."""
+        try:
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+            mapping = mmap.mmap(-1, max(size, 1), flags)
+        except (OSError, OverflowError):
+            return None
+        address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        with self._lock:
+            if kind == "managed":
+                self._managed.add(address)
+            return self._add(address, Range(size, device, kind, mapping, here()))
+
+    def register(self, address: int, size: int, device: int) -> None:
+        with self._lock:
+            self._add(address, Range(size, device, "pinned"))
+
+    def _add(self, address: int, entry: Range) -> int:
+        self._ranges[address] = entry
+        bisect.insort(self._starts, address)
+        return address
+
+    def free(self, address: int) -> bool:
+        with self._lock:
+            if address not in self._ranges:
+                return False
+            if address in self._managed:
+                self._check_managed(address)
+                self._managed.discard(address)
+            del self._starts[bisect.bisect_left(self._starts, address)]
+            entry = self._ranges.pop(address)
+            if address >= _DEVICE_BASE:
+                self.used[entry.device] -= entry.size
+            return True
+
+    def find(self, address: int) -> Range | None:
+        with self._lock:
+            index = bisect.bisect_right(self._starts, address) - 1
+            if index < 0:
+                return None
+            start = self._starts[index]
+            entry = self._ranges[start]
+            return entry if address - start < entry.size else None
+
+    def on_device(self, address: int) -> bool:
+        if address >= _DEVICE_BASE or not self._managed:
+            return address >= _DEVICE_BASE
+        entry = self.find(address)
+        return entry is not None and entry.kind == "managed"
+
+    def async_bytes(self, device: int) -> int:
+        entries = list(self._ranges.values())
+        return sum(e.size for e in entries if e.kind == "async" and e.device == device)
+
+    def poll(self) -> None:
+        with self._lock:
+            for address in list(self._managed):
+                self._check_managed(address)
+
+    def _check_managed(self, address: int) -> None:
+        """The host reads managed memory with no call. A resident page gives it away."""
+        entry = self._ranges.get(address)
+        if entry is None or entry.mapping is None or entry.where is None:
+            return
+        pages = ctypes.create_string_buffer(-(-entry.size // mmap.PAGESIZE))
+        failed = ctypes.CDLL(None).mincore(
+            ctypes.c_void_p(address), ctypes.c_size_t(entry.size), pages
+        )
+        if failed or pages.raw.strip(b"\0"):
+            knowledge.add(Doubt("the host used managed memory allocated", entry.where, late=True))
+            entry.mapping.madvise(mmap.MADV_DONTNEED)

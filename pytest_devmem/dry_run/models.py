@@ -1,0 +1,77 @@
+"""Workspace models: what a compiled library would ask CuPy for. Pure functions, in bytes."""
+
+from typing import NamedTuple
+
+from pytest_devmem.dry_run.cards import Card
+
+
+class Workspace(NamedTuple):
+    estimate: int
+    low: int
+    high: int | None
+
+
+_ALIGNMENT = 1024  # CUB pads each of its sub-buffers to 256 B
+_SMALLEST_TILE, _USUAL_TILE = 256, 4096  # items that one block handles
+
+
+def _tiles(items: int, tile: int) -> int:
+    return -(-items // tile)
+
+
+def cufft(batch: int, points: int, complex_size: int) -> Workspace:
+    """NVIDIA's worst case is 8 complex items a point. Reports show 1; small plans need none."""
+    size = batch * points * complex_size
+    return Workspace(size, 0, 8 * size)
+
+
+def cub_reduce(card: Card, items: int, accumulator: int) -> Workspace:
+    """One accumulator per block, for up to 5 waves of blocks. A single tile asks for 1 B."""
+    usual = card.multiprocessors * (card.threads_per_multiprocessor // 256) * 5
+    most = card.multiprocessors * card.blocks_per_multiprocessor * 5
+    blocks = min(usual, _tiles(items, _USUAL_TILE))
+    high = min(most, _tiles(items, _SMALLEST_TILE)) * accumulator + 256
+    return Workspace(blocks * accumulator + 255 if blocks > 1 else 1, 1, high)
+
+
+def cub_segmented_reduce() -> Workspace:
+    """It needs none, and asks for 1 B so that its pointer is not null."""
+    return Workspace(1, 1, 1)
+
+
+def cub_scan(items: int, itemsize: int) -> Workspace:
+    """One status record per tile, and 32 more as padding."""
+    record = 2 * max(itemsize, 4) + (4 if itemsize > 8 else 0)
+    usual, most = (_tiles(items, tile) + 32 for tile in (_USUAL_TILE // 2, _SMALLEST_TILE))
+    return Workspace(usual * record + 255, 1, most * 2 * record + _ALIGNMENT)
+
+
+def cub_histogram(card: Card, items: int, bins: int) -> Workspace:
+    """A private copy of the 8 B counters for each resident block."""
+    usual = min(card.multiprocessors * 4, _tiles(items, _USUAL_TILE))
+    most = min(card.multiprocessors * card.blocks_per_multiprocessor, _tiles(items, _SMALLEST_TILE))
+    return Workspace(usual * bins * 8 + 255, 0, most * bins * 8 + _ALIGNMENT)
+
+
+def thrust_radix_sort(items: int, key: int, value: int) -> Workspace:
+    """A second copy of keys and values, and 256 counters of up to 8 B for each tile."""
+    copy = items * (key + value)
+    usual, most = _tiles(items, _USUAL_TILE) * 1024, _tiles(items, 1024) * 2048
+    return Workspace(copy + usual, copy if items > _USUAL_TILE else 0, copy + most + (32 << 10))
+
+
+def thrust_merge_sort(items: int, key: int, value: int) -> Workspace:
+    """A second copy of keys and values, and an offset for each tile."""
+    copy = items * (key + value)
+    usual, most = (8 * (_tiles(items, tile) + 1) for tile in (1024, 64))
+    return Workspace(copy + usual, copy if items > _USUAL_TILE else 0, copy + most + _ALIGNMENT)
+
+
+def cusolver(rows: int, columns: int, itemsize: int) -> Workspace:
+    """No bound is published. The estimate is one copy of the matrix."""
+    return Workspace(max(1, rows * columns) * itemsize, 0, None)
+
+
+def cusparse() -> Workspace:
+    """No bound is published, and none can be read from its opaque descriptors."""
+    return Workspace(512, 0, None)

@@ -1,0 +1,156 @@
+"""Copies between simulated and real memory, and what a read of the former yields."""
+
+import ctypes
+import sys
+import threading
+from types import FrameType
+from typing import Any, final
+
+from pytest_devmem import _native
+from pytest_devmem.core.errors import EndlessRead
+from pytest_devmem.core.knowledge import Assumption, knowledge
+from pytest_devmem.core.locations import here
+from pytest_devmem.dry_run.contents import Contents
+from pytest_devmem.dry_run.harmless import harmless_answer
+from pytest_devmem.dry_run.memory import Memory
+
+# Reads of one expression before it counts as a loop that waits on a value.
+_PATIENCE, _TRUSTING_PATIENCE = 1_000, 200_000
+
+
+@final
+class Copies:
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self.contents = Contents()
+        self._thread = threading.local()
+        self._guessed_at = 0
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """The addresses decide the direction: CuPy often passes "default" as the kind."""
+        if not size:
+            return
+        from_device = self.memory.on_device(source)
+        if not self.memory.on_device(target):
+            if from_device:
+                self._download(target, source, size)
+            else:
+                ctypes.memmove(target, source, size)
+        elif from_device or knowledge.doubt or self._guessed_at == _native.current_site():
+            self.contents.forget(target, size)  # such host bytes may stem from made-up ones
+        else:
+            self.contents.upload(target, source, size)
+
+    def copy_2d(
+        self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int
+    ) -> None:
+        if self.memory.on_device(target):
+            self.contents.forget(target, target_pitch * rows)
+        elif self.memory.on_device(source):
+            self.unknown()
+            for row in range(rows):
+                ctypes.memset(target + row * target_pitch, 0, width)
+        else:
+            for row in range(rows):
+                ctypes.memmove(target + row * target_pitch, source + row * source_pitch, width)
+
+    def unknown(self) -> None:
+        """The host is about to see a value that no kernel has computed."""
+        if _explaining_a_failure():
+            return
+        knowledge.note_read()
+        where = here()
+        count = knowledge.reads[where] = knowledge.reads.get(where, 0) + 1
+        if count > (_TRUSTING_PATIENCE if knowledge.trusting else _PATIENCE):
+            raise EndlessRead(
+                f"stopped a loop at {where}: it waits on values, and reads only zeros"
+            )
+
+    def _download(self, target: int, source: int, size: int) -> None:
+        data = self.contents.read(source, size) or self._answer(size)
+        if data:
+            ctypes.memmove(target, data, size)
+            return
+        self.unknown()
+        _zero(target, size)
+
+    def _answer(self, size: int) -> bytes | None:
+        dtype = getattr(self._thread, "dtype", None)
+        if dtype is None or dtype.itemsize != size:
+            return None
+        value = getattr(self._thread, "answer", None)
+        if value is None:
+            value = harmless_answer(dtype.kind)
+        if value is not None:
+            self._guessed_at = _native.current_site()
+        elif knowledge.assumed:
+            value = knowledge.assumed.pop(0)
+            if dtype.kind in "biu" and dtype.type(value) != value:
+                raise ValueError(f"assume_values: {value!r} does not fit this read of {dtype}")
+            knowledge.assumptions.append(Assumption(repr(value), here()))
+        return None if value is None else bytes(dtype.type(value).tobytes())
+
+    def watch_arrays(self, array: Any) -> None:
+        """A copy knows no dtype and no purpose, so the array's methods pass them down."""
+        get, setitem, thread = array.get, array.__setitem__, self._thread
+
+        def typed_get(self: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            thread.dtype = self.dtype
+            try:
+                return get(self, *args, **kwargs)
+            finally:
+                thread.dtype = None
+
+        def masked_setitem(self: Any, key: Any, value: Any) -> None:
+            __tracebackhide__ = True
+            # `x[mask] = 1` counts the mask only to broadcast the value, which costs nothing.
+            keys = key if isinstance(key, tuple) else (key,)
+            arrays = [k for k in keys if hasattr(k, "dtype") or isinstance(k, list)]
+            masked = len(arrays) == 1 and getattr(arrays[0], "dtype", None) == "bool"
+            scalar = isinstance(value, (int, float, complex)) or getattr(value, "size", 0) == 1
+            thread.answer = 1 if masked and scalar else None
+            try:
+                setitem(self, key, value)
+            finally:
+                thread.answer = None
+
+        typed_get.__name__, typed_get.__doc__ = "get", get.__doc__
+        array.get, array.__setitem__ = typed_get, masked_setitem
+
+
+def _explaining_a_failure() -> bool:
+    """A failed assert prints its arrays. That read must not turn the failure into a skip."""
+    frame: FrameType | None = sys._getframe()
+    for _ in range(30):
+        if frame is None:
+            break
+        if frame.f_globals.get("__name__") in ("_pytest._io.saferepr", "unittest.util"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _zero(address: int, size: int) -> None:
+    """Writing zeros to a 64 GiB download would take all the machine's memory."""
+    page = 1 << 16
+    start, end = -(-address // page) * page, (address + size) // page * page
+    if size > 1 << 20 and sys.platform == "linux" and _is_private(start, end):
+        dont_need = 4
+        libc = ctypes.CDLL(None)
+        if not libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), dont_need):
+            ctypes.memset(address, 0, start - address)
+            ctypes.memset(end, 0, address + size - end)
+            return
+    ctypes.memset(address, 0, size)
+
+
+def _is_private(start: int, end: int) -> bool:
+    """Only anonymous private pages read as zeros once they are dropped."""
+    with open("/proc/self/maps", encoding="utf-8", errors="replace") as maps:
+        for line in maps:
+            span, permissions, _, _, inode = line.split()[:5]
+            low, high = (int(part, 16) for part in span.split("-"))
+            if low < end and start < high and (permissions[3] != "p" or inode != "0"):
+                return False
+    return True

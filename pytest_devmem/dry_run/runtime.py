@@ -1,0 +1,277 @@
+"""The CUDA runtime API. Each public method stands in for CuPy's function of that name."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, final
+
+from pytest_devmem import _native
+from pytest_devmem.core.knowledge import Doubt, knowledge
+from pytest_devmem.core.locations import here
+from pytest_devmem.dry_run.cards import Card
+from pytest_devmem.dry_run.reads import Copies
+
+# Work is finished as soon as it is queued, and hints change nothing.
+IGNORED = """
+    _ensure_context _deviceEnsurePeerAccess deviceEnablePeerAccess deviceDisablePeerAccess
+    deviceSynchronize streamSynchronize eventRecord eventSynchronize eventDestroy memAdvise
+    memPrefetchAsync memPoolTrimTo profilerStart profilerStop graphUpload graphDestroy
+    graphExecDestroy streamWaitEvent""".split()
+_INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_DEVICE, _ILLEGAL_STATE = 1, 2, 101, 401
+_CAPABILITY = (75, 76)  # attributes that CuPy exports no name for
+_PROPERTIES = {
+    "major": "ComputeCapabilityMajor",
+    "minor": "ComputeCapabilityMinor",
+    "multiProcessorCount": "MultiProcessorCount",
+    "maxThreadsPerBlock": "MaxThreadsPerBlock",
+    "maxThreadsPerMultiProcessor": "MaxThreadsPerMultiProcessor",
+    "sharedMemPerBlock": "MaxSharedMemoryPerBlock",
+    "sharedMemPerBlockOptin": "MaxSharedMemoryPerBlockOptin",
+    "sharedMemPerMultiprocessor": "MaxSharedMemoryPerMultiprocessor",
+    "regsPerBlock": "MaxRegistersPerBlock",
+    "totalConstMem": "TotalConstantMemory",
+    "warpSize": "WarpSize",
+    "managedMemory": "ManagedMemory",
+    "integrated": "Integrated",
+}
+
+handles = itertools.count(1 << 32)
+
+
+class Facts(dict[str, Any]):
+    """What is known of the card. Asking for anything else is not simulated."""
+
+    def __missing__(self, key: str) -> Any:
+        raise knowledge.not_simulated(f"the device attribute {key}")
+
+
+@final
+class Runtime:
+    def __init__(self, api: Any, version: int, card: Card, total: int, copies: Copies) -> None:
+        self._api, self._version, self._card, self._total = api, version, card, total
+        self._copies, self._memory = copies, copies.memory
+        self._gpus = len(self._memory.used)
+        self._attributes = card.attributes()
+        self._numbered = {
+            getattr(api, f"cudaDevAttr{name}", None): value
+            for name, value in self._attributes.items()
+        } | dict(zip(_CAPABILITY, card.capability, strict=True))
+        self._streams: dict[int, tuple[int, int]] = {}
+        self._captures: dict[int, list[Callable[[], object]]] = {}
+        self._graphs: dict[int, list[Callable[[], object]]] = {}
+        self._pool_settings: dict[tuple[int, int], int] = {}
+        self._pools = [next(handles) for _ in range(self._gpus)]
+
+    def _check(self, condition: object, status: int) -> None:
+        __tracebackhide__ = True
+        if not condition:
+            raise self._api.CUDARuntimeError(status)
+
+    def runtimeGetVersion(self) -> int:
+        return self._version
+
+    driverGetVersion = _getLocalRuntimeVersion = runtimeGetVersion
+
+    def _getCUDAMajorVersion(self) -> int:
+        return self._version // 1000
+
+    # Devices
+
+    getDevice = staticmethod(_native.simulated_device)
+
+    def getDeviceCount(self) -> int:
+        return self._gpus
+
+    def setDevice(self, device: int) -> None:
+        self._check(0 <= device < self._gpus, _INVALID_DEVICE)
+        _native.set_simulated_device(device)
+
+    def deviceCanAccessPeer(self, device: int, peerDevice: int) -> int:
+        return int(device != peerDevice)
+
+    def deviceGetAttribute(self, attrib: int, device: int) -> int:
+        self._check(0 <= device < self._gpus, _INVALID_DEVICE)
+        if attrib not in self._numbered:
+            raise knowledge.not_simulated(f"deviceGetAttribute({attrib})")
+        return self._numbered[attrib]
+
+    def getDeviceProperties(self, device: int) -> Facts:
+        self._check(0 <= device < self._gpus, _INVALID_DEVICE)
+        return Facts(
+            {key: self._attributes[name] for key, name in _PROPERTIES.items()},
+            name=f"{self._card.name} (simulated)".encode(),
+            totalGlobalMem=self._total,
+            maxThreadsDim=(1024, 1024, 64),
+            maxGridSize=(2**31 - 1, 65535, 65535),
+        )
+
+    def deviceGetPCIBusId(self, device: int) -> str:
+        return f"0000:{device + 1:02x}:00.0"
+
+    # Memory
+
+    def _obtained(self, address: int | None) -> int:
+        self._check(address, _OUT_OF_MEMORY)
+        return address or 0
+
+    def malloc(self, size: int) -> int:
+        return size and self._obtained(self._memory.allocate(size, self.getDevice()))
+
+    def mallocAsync(self, size: int, stream: int) -> int:
+        return size and self._obtained(self._memory.allocate(size, self.getDevice(), "async"))
+
+    def mallocFromPoolAsync(self, size: int, pool: int, stream: int) -> int:
+        return self.mallocAsync(size, stream)
+
+    def mallocManaged(self, size: int, flags: int = 1) -> int:
+        return self._obtained(self._memory.map(size, self.getDevice(), "managed"))
+
+    def hostAlloc(self, size: int, flags: int) -> int:
+        return self._obtained(self._memory.map(size, self.getDevice(), "pinned"))
+
+    def hostRegister(self, ptr: int, size: int, flags: int) -> None:
+        self._memory.register(ptr, size, self.getDevice())
+
+    def free(self, ptr: int, stream: int = 0) -> None:
+        self._check(not ptr or self._memory.free(ptr), _INVALID_VALUE)
+
+    freeAsync = freeHost = hostUnregister = free
+
+    def memGetInfo(self) -> tuple[int, int]:
+        return max(0, self._total - self._memory.used[self.getDevice()]), self._total
+
+    def pointerGetMemoryType(self, ptr: int) -> int:
+        entry = self._memory.find(ptr)
+        if entry is None:
+            return 2 if self._memory.on_device(ptr) else 0
+        return {"pinned": 1, "managed": 3}.get(entry.kind, 2)
+
+    def pointerGetAttributes(self, ptr: int) -> Any:
+        entry, kind = self._memory.find(ptr), self.pointerGetMemoryType(ptr)
+        device = entry.device if entry else self.getDevice() if kind else -2
+        return self._api.PointerAttributes(
+            device, ptr if kind else 0, 0 if kind == 2 else ptr, kind
+        )
+
+    def deviceGetMemPool(self, device: int) -> int:
+        return self._pools[device]
+
+    deviceGetDefaultMemPool = deviceGetMemPool
+
+    def deviceSetMemPool(self, device: int, pool: int) -> None:
+        self._check(pool == self._pools[device], _INVALID_VALUE)
+
+    def memPoolSetAttribute(self, pool: int, attr: int, value: int) -> None:
+        self._pool_settings[pool, attr] = value
+
+    def memPoolGetAttribute(self, pool: int, attr: int) -> int:
+        api = self._api
+        if attr in (api.cudaMemPoolAttrReservedMemCurrent, api.cudaMemPoolAttrUsedMemCurrent):
+            return self._memory.async_bytes(self._pools.index(pool))
+        if attr == api.cudaMemPoolAttrReleaseThreshold or (pool, attr) in self._pool_settings:
+            return self._pool_settings.get((pool, attr), 0)
+        raise knowledge.not_simulated(f"memPoolGetAttribute({attr})")
+
+    # Copies
+
+    def _queue(self, stream: int, work: Callable[[], object]) -> None:
+        if stream in self._captures:
+            self._captures[stream].append(work)
+        else:
+            work()
+
+    def memcpy(self, dst: int, src: int, size: int, kind: int) -> None:
+        self._copies.copy(dst, src, size)
+
+    def memcpyAsync(self, dst: int, src: int, size: int, kind: int, stream: int) -> None:
+        self._queue(stream, lambda: self._copies.copy(dst, src, size))
+
+    def memcpyPeer(
+        self, dst: int, dstDevice: int, src: int, srcDevice: int, size: int, stream: int = 0
+    ) -> None:
+        self._copies.contents.forget(dst, size)
+
+    memcpyPeerAsync = memcpyPeer
+
+    def memcpy2D(
+        self,
+        dst: int,
+        dpitch: int,
+        src: int,
+        spitch: int,
+        width: int,
+        height: int,
+        kind: int,
+        stream: int = 0,
+    ) -> None:
+        self._queue(stream, lambda: self._copies.copy_2d(dst, dpitch, src, spitch, width, height))
+
+    memcpy2DAsync = memcpy2D
+
+    def memset(self, ptr: int, value: int, size: int, stream: int = 0) -> None:
+        self._copies.contents.forget(ptr, size)
+
+    memsetAsync = memset
+
+    # Streams, events and graphs
+
+    def streamCreate(self, flags: int = 0, priority: int = 0) -> int:
+        stream = next(handles)
+        self._streams[stream] = flags, priority
+        return stream
+
+    streamCreateWithFlags = streamCreateWithPriority = streamCreate
+
+    def streamDestroy(self, stream: int) -> None:
+        self._streams.pop(stream, None)
+
+    def streamGetFlags(self, stream: int) -> int:
+        return self._streams.get(stream, (0, 0))[0]
+
+    def streamGetPriority(self, stream: int) -> int:
+        return self._streams.get(stream, (0, 0))[1]
+
+    def streamQuery(self, handle: int) -> int:
+        return 0
+
+    eventQuery = streamQuery
+
+    def eventCreate(self, flags: int = 0) -> int:
+        return next(handles)
+
+    eventCreateWithFlags = eventCreate
+
+    def eventElapsedTime(self, start: int, end: int) -> float:
+        knowledge.add(Doubt("a device time was read", here()))
+        return 0.0
+
+    def launchHostFunc(self, stream: int, callback: Callable[[int], object], arg: int) -> None:
+        self._queue(stream, lambda: callback(arg))
+
+    def _launchHostFuncUnmanaged(self, stream: int, call: tuple[Any, Any]) -> None:
+        self.launchHostFunc(stream, *call)
+
+    def streamAddCallback(
+        self, stream: int, callback: Callable[..., object], arg: int, flags: int = 0
+    ) -> None:
+        self._queue(stream, lambda: callback(stream, 0, arg))
+
+    def streamBeginCapture(self, stream: int, mode: int = 2) -> None:
+        self._check(stream not in self._captures, _ILLEGAL_STATE)
+        self._captures[stream] = []
+
+    def streamIsCapturing(self, stream: int) -> int:
+        return stream in self._captures
+
+    def streamEndCapture(self, stream: int) -> int:
+        self._check(stream in self._captures, _ILLEGAL_STATE)
+        graph = next(handles)
+        self._graphs[graph] = self._captures.pop(stream)
+        return graph
+
+    def graphInstantiate(self, graph: int) -> int:
+        return graph
+
+    def graphLaunch(self, graphExec: int, stream: int) -> None:
+        self._copies.contents.forget_all()  # its kernels may write anywhere
+        for work in self._graphs[graphExec]:
+            self._queue(stream, work)

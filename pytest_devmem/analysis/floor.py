@@ -1,0 +1,52 @@
+"""How small a pool could be, given every buffer's life in advance."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from pytest_devmem import _native
+from pytest_devmem.core.sizes import format_size
+
+Interval = tuple[int, int, int]  # start, end (exclusive) and size
+
+
+class Floor(NamedTuple):
+    """`live` near `reserved` means too much data. `packed` far below it means fragmentation."""
+
+    live: int
+    packed: int
+    reserved: int | None  # None where there is no pool to ask
+
+    def __str__(self) -> str:
+        reserved = "unknown" if self.reserved is None else format_size(self.reserved)
+        return (
+            f"live peak {format_size(self.live)}, packed {format_size(self.packed)}, "
+            f"pool reserved {reserved}"
+        )
+
+
+def pack(intervals: Sequence[Interval]) -> list[int]:
+    """An offset for each interval: largest first, into the tightest gap that is free all along."""
+    return _native.pack(list(intervals))
+
+
+def floor(intervals: Sequence[Interval], reserved: int | None = None) -> Floor:
+    deltas = [0] * (max((end for _, end, _ in intervals), default=0) + 1)
+    for start, end, size in intervals:
+        deltas[start] += size
+        deltas[end] -= size
+    tops = (offset + size for offset, (_, _, size) in zip(pack(intervals), intervals, strict=True))
+    return Floor(max(accumulate(deltas)), max(tops, default=0), reserved)
+
+
+def intervals_of(history: Iterable[tuple[int, int]]) -> list[Interval]:
+    """From (block, size) events: a block's first is its allocation, and its second its free."""
+    opened: dict[int, tuple[int, int]] = {}
+    intervals = []
+    tick = 0
+    for tick, (block, size) in enumerate(history):
+        if block in opened:
+            intervals.append((opened.pop(block)[0], tick, size))
+        else:
+            opened[block] = tick, size
+    return intervals + [(start, tick + 1, size) for start, size in opened.values()]

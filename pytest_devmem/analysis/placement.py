@@ -1,0 +1,154 @@
+"""Which buffers to park in host memory, and when, to fit a smaller device."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pytest_devmem.analysis.trace import (
+    EXPORTED,
+    GRAPH,
+    POINTERS,
+    RESULT,
+    TRANSFER,
+    Buffer,
+    Step,
+    Trace,
+)
+from pytest_devmem.core.sizes import format_size
+from pytest_devmem.core.text import counted, printable
+
+_LISTED = 12
+
+
+class Move(NamedTuple):
+    """`buffer` is off the device for the ticks from `evict` up to `prefetch`."""
+
+    buffer: Buffer
+    evict: int
+    prefetch: int
+    evict_after: Step
+    prefetch_before: Step | None  # None: the window does not use it again
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.buffer.size * (2 if self.prefetch_before else 1)
+
+
+class Pinned(NamedTuple):
+    buffer: Buffer
+    reason: str
+
+
+class Plan(NamedTuple):
+    capacity: int
+    peak_before: int
+    peak: int
+    moves: tuple[Move, ...]
+    pinned: tuple[Pinned, ...]  # of the buffers that are live while the device is too full
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.capacity
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(move.bytes_moved for move in self.moves)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{'fits' if self.fits else 'cannot fit'} in {format_size(self.capacity)}: the peak "
+            f"goes from {format_size(self.peak_before)} to {format_size(self.peak)}, with "
+            f"{format_size(self.bytes_moved)} moved in {counted(len(self.moves), 'eviction')}"
+        ]
+        for move in self.moves[:_LISTED]:
+            after, before = move.evict_after, move.prefetch_before
+            back = f"prefetch before {before.name} at {before.location}" if before else "leave it"
+            lines.append(
+                f"  {_name(move.buffer)}: evict after {after.name} at {after.location}, {back}"
+            )
+        lines += [f"  {_name(p.buffer)} stays: {p.reason}" for p in self.pinned[:_LISTED]]
+        if more := len(self.moves[_LISTED:]) + len(self.pinned[_LISTED:]):
+            lines.append(f"  and {more:,} more")
+        return "\n".join(map(printable, lines))
+
+
+def _name(buffer: Buffer) -> str:
+    return f"{buffer.array or 'buffer'} ({format_size(buffer.size)}) from {buffer.location}"
+
+
+def why_pinned(buffer: Buffer) -> str | None:
+    """A use of any view counts for the whole buffer, so shared storage moves as one."""
+    flags = buffer.flags
+    if buffer.array is None:
+        return "it is a library's workspace, whose uses are not seen"
+    if math.prod(buffer.array.shape) == 1:
+        return "it is a scalar"
+    if flags & POINTERS:
+        return "it is a pointer table, or one points at it"
+    if flags & TRANSFER:
+        return "it is in a host transfer"
+    if flags & GRAPH:
+        return "a graph depends on it"
+    if flags & EXPORTED:
+        return "its address was exported"
+    if len({use.stream for use in buffer.uses} - {None}) > 1:
+        return "another stream depends on it"
+    if any(use.flags & RESULT and use.step != buffer.step for use in buffer.uses):
+        return "it is an output that aliases an operand"
+    return None
+
+
+def _idle_spans(trace: Trace, buffer: Buffer) -> Iterator[Move]:
+    steps = [trace.steps[i] for i in {buffer.step, *(use.step for use in buffer.uses)} if i >= 0]
+    steps.sort(key=lambda step: step.first)
+    loose = [use.tick for use in buffer.uses if use.step < 0]
+    busy_until = buffer.start
+    for step, following in zip(steps, [*steps[1:], None], strict=False):
+        busy_until = max(busy_until, step.last)
+        until = following.first if following else buffer.end
+        if busy_until + 1 < until and not any(busy_until < tick < until for tick in loose):
+            yield Move(buffer, busy_until + 1, until, step, following)
+
+
+def plan(trace: Trace, capacity: int) -> Plan:
+    """Sweeps through time. Whenever the device is too full, evicts what is needed last."""
+    levels = trace.levels()
+    over = [0]  # how many ticks so far were over capacity
+    for level in levels:
+        over.append(over[-1] + (level > capacity))
+    spans, pinned = [], []
+    for buffer in trace.buffers:
+        if over[buffer.end] == over[buffer.start]:
+            continue
+        if reason := why_pinned(buffer):
+            pinned.append(Pinned(buffer, reason))
+        else:
+            spans += [s for s in _idle_spans(trace, buffer) if over[s.prefetch] > over[s.evict]]
+    spans.sort(key=lambda span: span.evict)
+
+    moves: list[Move] = []
+    idle: list[tuple[int, int, int]] = []
+    returning: dict[int, int] = {}
+    away = begun = 0
+    for tick, level in enumerate(levels):
+        away -= returning.pop(tick, 0)
+        if level - away <= capacity:
+            continue
+        while begun < len(spans) and spans[begun].evict <= tick:
+            heapq.heappush(idle, (-spans[begun].prefetch, -spans[begun].buffer.size, begun))
+            begun += 1
+        while level - away > capacity and idle and -idle[0][0] > tick:
+            move = spans[heapq.heappop(idle)[2]]
+            moves.append(move)
+            away += move.buffer.size
+            returning[move.prefetch] = returning.get(move.prefetch, 0) + move.buffer.size
+
+    changes = [c for m in moves for c in ((m.evict, -m.buffer.size), (m.prefetch, m.buffer.size))]
+    return Plan(
+        capacity,
+        trace.peak,
+        max(trace.levels(changes)),
+        tuple(sorted(moves, key=lambda move: move.evict)),
+        tuple(sorted(pinned, key=lambda entry: -entry.buffer.size)),
+    )

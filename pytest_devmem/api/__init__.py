@@ -1,0 +1,1 @@
+"""What tests and scripts call. Nothing here imports pytest."""

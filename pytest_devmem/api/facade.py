@@ -1,0 +1,156 @@
+"""The object behind the `devmem` fixture. It also works on its own, outside pytest."""
+
+import contextlib
+import numbers
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, final
+
+from pytest_devmem.api import probes, stats
+from pytest_devmem.api.blocks import ProfileHandle, WindowHandle
+from pytest_devmem.api.journal import Journal
+from pytest_devmem.backends import ensure_tracking
+from pytest_devmem.core.budgets import Budget, make_budget
+from pytest_devmem.core.devices import parse_device
+from pytest_devmem.core.knowledge import knowledge
+from pytest_devmem.core.locations import here
+from pytest_devmem.core.sizes import parse_count, parse_size
+from pytest_devmem.core.tracking import tracker
+from pytest_devmem.profiler.regions import region
+
+
+@final
+class Devmem:
+    def __init__(self, _journal: Journal | None = None) -> None:
+        ensure_tracking()
+        self._journal = _journal or Journal()
+
+    get_memory_info = staticmethod(stats.get_memory_info)
+    reset_memory_stats = staticmethod(stats.reset_memory_stats)
+
+    @property
+    def dry_run(self) -> bool:
+        """True where device values are not real."""
+        return knowledge.simulation is not None
+
+    def measure(self, label: str | None = None, *, device: object = None) -> WindowHandle:
+        """A window with no budget."""
+        return WindowHandle(self._journal, label, None if device is None else parse_device(device))
+
+    def max_peak(
+        self,
+        limit: object,
+        device: object = None,
+        *,
+        at_least: object = None,
+        op: str | None = None,
+        label: str | None = None,
+    ) -> WindowHandle:
+        """Bounds the block's peak or, with `op`, the most that one call of that op holds."""
+        __tracebackhide__ = True
+        return self._block(make_budget("max_peak", limit, device, at_least, op), label)
+
+    def max_leak(
+        self, limit: object, device: object = None, *, label: str | None = None
+    ) -> WindowHandle:
+        """Bounds what the block allocates that is still live after it and a collection."""
+        __tracebackhide__ = True
+        return self._block(make_budget("max_leak", limit, device), label)
+
+    def max_allocations(
+        self,
+        limit: object,
+        device: object = None,
+        *,
+        at_least: object = None,
+        label: str | None = None,
+    ) -> WindowHandle:
+        __tracebackhide__ = True
+        return self._block(make_budget("max_allocations", limit, device, at_least), label)
+
+    def max_transfer(
+        self,
+        limit: object,
+        device: object = None,
+        *,
+        at_least: object = None,
+        label: str | None = None,
+    ) -> WindowHandle:
+        """Bounds the bytes copied between host and GPU, in both directions together."""
+        __tracebackhide__ = True
+        return self._block(make_budget("max_transfer", limit, device, at_least), label)
+
+    def _block(self, budget: Budget, label: str | None) -> WindowHandle:
+        return WindowHandle(self._journal, label, budget.device, budget)
+
+    def _device(self, device: object) -> str | None:
+        __tracebackhide__ = True
+        name = self._journal.device if device is None else parse_device(device)
+        self._journal.require(name)
+        return name
+
+    def assert_no_growth(
+        self, fn: Callable[[], object], repeats: int = 5, *, device: object = None
+    ) -> None:
+        """Calls `fn` once, then `repeats` times more, and fails if those keep more and more."""
+        __tracebackhide__ = True
+        if parse_count(repeats) < 1:
+            raise ValueError("repeats must be at least 1")
+        self._journal.settle(probes.no_growth(fn, repeats, self._device(device)), here())
+
+    def assert_scaling(
+        self,
+        fn: Callable[[int], object],
+        sizes: Iterable[int],
+        at_most: str = "n",
+        *,
+        tolerance: float = 0.05,
+        device: object = None,
+    ) -> None:
+        """Fails if the peak of `fn(n)` outgrows the law by over `tolerance` in the exponent."""
+        __tracebackhide__ = True
+        verdicts = probes.growth_law(fn, sizes, at_most, tolerance, self._device(device))
+        self._journal.settle(verdicts, here())
+
+    def largest_fit(
+        self,
+        fn: Callable[[int], object],
+        within: object,
+        low: int = 1,
+        high: int | None = None,
+        *,
+        device: object = None,
+    ) -> int:
+        """The largest n for which `fn(n)` surely stays within a size. Peaks must rise with n."""
+        __tracebackhide__ = True
+        top = None if high is None else parse_count(high)
+        return probes.largest_fit(
+            fn, parse_size(within), parse_count(low), top, self._device(device)
+        )
+
+    @contextlib.contextmanager
+    def assume_values(self, *values: object) -> Iterator[None]:
+        """In a dry run, answers the block's next scalar reads in turn. Otherwise does nothing."""
+        for value in values:
+            if not isinstance(value, numbers.Number) and type(value).__name__ not in (
+                "bool",
+                "bool_",
+            ):
+                raise TypeError(f"assume_values takes numbers, not {value!r}")
+        outer, knowledge.assumed = knowledge.assumed, list(values)
+        try:
+            yield
+        finally:
+            knowledge.assumed = outer
+
+    def profile(self, **options: Any) -> ProfileHandle:
+        """A profiler session, with the options of `DeviceProfilerSession.create`."""
+        return ProfileHandle(options)
+
+    def region(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Makes this thread's ops the children of `name` in a profile."""
+        return region(name, here())
+
+    def unload_programs(self) -> None:
+        """Empties the caches of compiled kernels and FFT plans."""
+        for backend in tracker.active:
+            backend.unload_programs()

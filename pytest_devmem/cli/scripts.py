@@ -1,0 +1,91 @@
+"""`run` and `fit`: measure a script, outside pytest."""
+
+import argparse
+import os
+import runpy
+import sys
+import traceback
+from typing import Any
+
+from pytest_devmem.api.facade import Devmem
+from pytest_devmem.cli.arguments import AddParser, checked
+from pytest_devmem.core import explain
+from pytest_devmem.core.errors import EndlessRead, FileRefused
+from pytest_devmem.core.knowledge import knowledge
+from pytest_devmem.core.measurement import Figure
+from pytest_devmem.core.sizes import parse_size
+from pytest_devmem.core.text import printable
+from pytest_devmem.dry_run.cards import find_card
+from pytest_devmem.dry_run.start import start_dry_run
+from pytest_devmem.reports.environment import summary
+
+
+def add_commands(add: AddParser) -> None:
+    run = add("run", help="print a script's peak and sites")
+    fit = add("fit", help="find the largest n for which a function stays within a size")
+    for parser in (run, fit):
+        parser.add_argument("--dry-run", action="store_true", help="simulate the GPU")
+        parser.add_argument("--gpu", type=checked(find_card), metavar="CARD")
+        parser.add_argument("--gpu-memory", type=checked(parse_size), metavar="SIZE")
+        parser.add_argument("--gpus", type=int, default=1, choices=range(1, 64), metavar="N")
+        parser.add_argument("--trust-estimates", action="store_true")
+    run.add_argument("script")
+    run.add_argument("arguments", nargs=argparse.REMAINDER)
+    run.set_defaults(run=_run)
+    fit.add_argument("target", metavar="script.py:function")
+    fit.add_argument("--within", type=checked(parse_size), required=True, metavar="SIZE")
+    fit.add_argument("--low", type=int, default=1)
+    fit.add_argument("--high", type=int)
+    fit.set_defaults(run=_fit)
+
+
+def _start(chosen: argparse.Namespace, script: str, arguments: list[str]) -> Devmem:
+    if not os.path.isfile(script):
+        raise FileRefused(f"there is no script {script}")
+    if chosen.dry_run:
+        start_dry_run(chosen.gpu, chosen.gpu_memory, chosen.gpus)
+        knowledge.trusting = chosen.trust_estimates
+    sys.argv = [script, *arguments]
+    sys.path[0] = os.path.dirname(os.path.abspath(script))
+    return Devmem()
+
+
+def _run(chosen: argparse.Namespace) -> int:
+    devmem, status = _start(chosen, chosen.script, chosen.arguments), 0
+    with devmem.measure() as window:
+        try:
+            runpy.run_path(os.path.abspath(chosen.script), run_name="__main__")
+        except SystemExit as stop:
+            status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+            if isinstance(stop.code, str):
+                print(stop.code, file=sys.stderr)
+        except (Exception, EndlessRead):
+            traceback.print_exc()
+            status = 3 if knowledge.doubt else 1
+    print(f"devmem: {summary()}")
+    for usage in sorted(window.result.usages, key=lambda usage: -usage.peak):
+        if usage.allocations or usage.device in window.judged:
+            peak = explain.describe_range(Figure(usage.peak, usage.peak_low, usage.peak_high))
+            print(f"{usage.device} peak {peak} ({usage.peak:,} B, {usage.basis})")
+            print(*explain.site_lines(usage.sites), sep="\n")
+    if window.doubt:
+        print(f"{explain.skip_reason((), window.doubt)}; what came later is not certain")
+    for unseen in window.unmeasured:
+        print(printable(f"{unseen.device} is not fully measured: {unseen.reason}"))
+    return status
+
+
+def _fit(chosen: argparse.Namespace) -> int:
+    script, _, name = chosen.target.rpartition(":")
+    if not script:
+        raise FileRefused(f"write the target as script.py:function, not {chosen.target}")
+    devmem = _start(chosen, script, [])
+    function: Any = runpy.run_path(os.path.abspath(script)).get(name)
+    if not callable(function):
+        raise FileRefused(f"{script} has no function {name}")
+    try:
+        print(devmem.largest_fit(function, chosen.within, chosen.low, chosen.high))
+    except ValueError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0

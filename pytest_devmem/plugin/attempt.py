@@ -1,0 +1,162 @@
+"""One run of one test: its windows, from setup to teardown, and their verdicts."""
+
+import gc
+import sys
+from typing import TYPE_CHECKING, NoReturn, final
+
+import pytest
+
+from pytest_devmem import _native
+from pytest_devmem.api.blocks import start_profile
+from pytest_devmem.api.journal import Journal
+from pytest_devmem.core.backend import Settings
+from pytest_devmem.core.budgets import Verdict, judge
+from pytest_devmem.core.devices import AbsentDevice
+from pytest_devmem.core.knowledge import knowledge
+from pytest_devmem.core.measurement import Measurement
+from pytest_devmem.core.tracking import tracker
+from pytest_devmem.core.windows import Window
+from pytest_devmem.plugin import markers
+from pytest_devmem.plugin.marks import HELP
+from pytest_devmem.plugin.options import Options
+from pytest_devmem.plugin.outcomes import SetupError, skip
+from pytest_devmem.reports.records import Record
+
+if TYPE_CHECKING:
+    from pytest_devmem.profiler.profile import Profile
+    from pytest_devmem.profiler.session import DeviceProfilerSession
+
+
+@final
+class Attempt:
+    declared: list[markers.Declaration] = []  # noqa: RUF012
+    debug: frozenset[str] = frozenset()
+    marks_seen = -1
+    called = False
+    decided = 0  # how many of the blocks' verdicts the call phase answered for
+    measurement: Measurement | None = None
+    profile: "Profile | None" = None
+    setup_window: Window | None = None
+    window: Window | None = None
+    _session: "DeviceProfilerSession | None" = None
+
+    def __init__(self, item: pytest.Item, options: Options) -> None:
+        self.item, self._options = item, options
+        self.journal = Journal(options.device, options.advise, True, self._absent)
+        self.verdicts: list[Verdict] = []  # of markers and the baseline
+        self.extras: Record = {}
+        self.uses_fixture = "devmem" in getattr(item, "fixturenames", ())
+
+    def _absent(self, error: AbsentDevice) -> NoReturn:
+        __tracebackhide__ = True
+        if self._options.require_gpu:
+            raise SetupError(f"--devmem-require-gpu: {error}")
+        raise skip(str(error))
+
+    @property
+    def measured(self) -> bool:
+        return bool(self._options.measures_all or self.declared or self.uses_fixture or self.debug)
+
+    @property
+    def _budgeted(self) -> bool:
+        options = self._options
+        return bool(self.declared or self.uses_fixture or options.save or options.compare)
+
+    @property
+    def wants_setup(self) -> bool:
+        return any(declaration.include_setup for declaration in self.declared)
+
+    def count_marks(self) -> int:
+        return sum(mark.name in HELP for mark in self.item.own_markers)
+
+    def declare(self) -> None:
+        """Reads the markers, and chooses the allocator."""
+        __tracebackhide__ = True
+        self.marks_seen = self.count_marks()
+        try:
+            self.declared = markers.declarations(self.item, self._options)
+            self.debug = markers.debug_modes(self.item, self._options)
+        except markers.BadMarker as error:
+            raise SetupError(str(error)) from None
+        for declaration in self.declared:
+            if not declaration.budget.opts_out:
+                self.journal.require(declaration.budget.device)
+        self.choose_allocator()
+
+    def choose_allocator(self) -> None:
+        if not self.measured:
+            return
+        asked = self.uses_fixture or any(
+            d.from_marker and not d.budget.opts_out for d in self.declared
+        )
+        bfc = asked if self._options.allocator is None else self._options.allocator == "bfc"
+        debug = frozenset() if knowledge.simulation else self.debug
+        if bfc or debug:
+            tracker.configure(Settings(bfc, "guard" in debug, "nan" in debug))
+
+    def resolve_limits(self) -> None:
+        __tracebackhide__ = True
+        try:
+            self.declared = [markers.with_values(self.item, item) for item in self.declared]
+        except markers.BadMarker as error:
+            if knowledge.doubt and not knowledge.trusting:
+                raise  # it may have divided by a zero that it read
+            raise SetupError(str(error)) from None
+
+    def _settle(self) -> None:
+        if self._budgeted:
+            # pytest drops the last failure, and so its arrays, only once our window is open.
+            held = [vars(sys).pop(f"last_{n}", None) for n in ("type", "value", "traceback", "exc")]
+            if any(held):
+                held.clear()
+                gc.collect()
+            tracker.settle()
+
+    def open_setup(self) -> None:
+        self._settle()
+        self.setup_window = Window("setup and call")
+
+    def open(self) -> None:
+        options = self._options
+        if self.setup_window is None:
+            self._settle()
+        _native.reset_all_stats()
+        self.window = Window("call", curve=bool(options.json or options.html))
+        if options.profile or options.advise:
+            self._session = start_profile(device_timing=bool(options.profile))
+
+    def close(self, *, failed: bool) -> Measurement:
+        """Ends the call phase and judges the markers."""
+        window, outer, self.window, self.setup_window = self.window, self.setup_window, None, None
+        assert window is not None
+        if self._session:
+            self.profile, self._session = self._session.collect_data(), None
+        # A failure's traceback keeps everything alive, so its leaks are not judged.
+        declared = [d for d in self.declared if not (failed and d.budget.kind == "max_leak")]
+        leaky = {d.include_setup for d in declared if d.budget.kind == "max_leak"}
+        device = self._default_device()
+        of_call = False in leaky if outer else bool(leaky)
+        call = self.measurement = window.close(device, leaks=of_call)
+        whole = outer.close(device, leaks=True in leaky) if outer else call
+        if outer:
+            self.journal.windows.append(whole)
+        for declaration, name in markers.winners(declared, call) if declared else ():
+            verdict = judge(declaration.budget, whole if declaration.include_setup else call, name)
+            profile = None if declaration.include_setup and outer else self.profile
+            self.verdicts.append(self.journal.with_advice(verdict, profile))
+        return call
+
+    def _default_device(self) -> str | None:
+        """A test with no budget runs on, even if the suite's device is absent."""
+        try:
+            return self._options.device if tracker.expand(self._options.device or "CPU:0") else None
+        except AbsentDevice:
+            return None
+
+    def abandon(self) -> None:
+        """Closes what a failed setup or an interrupt left open."""
+        if self._session:
+            self._session.collect_data()
+        for window in filter(None, (self.window, self.setup_window)):
+            window.close()
+        self._session = self.window = self.setup_window = None

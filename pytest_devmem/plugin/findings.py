@@ -1,0 +1,56 @@
+"""What is said about a test apart from its budgets."""
+
+from pytest_devmem.analysis.floor import floor, intervals_of
+from pytest_devmem.core import explain
+from pytest_devmem.core.backend import Overwrite
+from pytest_devmem.core.devices import NAMES
+from pytest_devmem.core.measurement import Measurement
+from pytest_devmem.core.sizes import format_size
+from pytest_devmem.core.text import printable
+from pytest_devmem.core.tracking import tracker
+from pytest_devmem.core.windows import Window, gpus_used
+
+Histories = dict[str, list[tuple[int, int]] | None]
+
+
+def overwrites() -> str:
+    def describe(item: Overwrite) -> str:
+        sides = [side for side, hit in (("before", item.before), ("after", item.after)) if hit]
+        return printable(
+            f"memory was overwritten {' and '.join(sides)} a block of {item.size:,} B "
+            f"allocated at {item.location}  {item.location.text.strip()}"
+        )
+
+    found = [describe(item) for backend in tracker.active for item in backend.overwrites()]
+    return "\n".join(dict.fromkeys(found))
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
+def histories(window: Window) -> Histories:
+    return {device: window.native.history(NAMES.index(device)) for device in gpus_used()}
+
+
+def out_of_memory(measurement: Measurement, events: Histories) -> str:
+    lines = []
+    for device in measurement.judged:
+        usage, history = measurement.on(device), events.get(device)
+        if history:
+            lines += [
+                f"{device} {floor(intervals_of(history), tracker.reserved(device))}",
+                "(a pool far above the packed size is fragmented, or holds older arrays)",
+            ]
+        else:
+            lines.append(f"{device} live peak {format_size(usage.peak)}")
+        lines += ["live at the peak:", *explain.site_lines(usage.sites)] if usage.sites else []
+    return "\n".join(lines)
+
+
+def driver_and_pools() -> dict[str, int]:
+    """Per real GPU: free bytes plus those in our pools. A fall means someone else allocated."""
+    free: dict[str, int] = {}
+    for backend in tracker.active:
+        free |= backend.driver_free()
+    return {device: size + (tracker.reserved(device) or 0) for device, size in free.items()}

@@ -1,0 +1,57 @@
+"""Chooses what a process runs on: the dry run, or its share of the real GPUs."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, final
+
+import pytest
+
+from pytest_devmem.core.driver import real_gpus
+from pytest_devmem.core.errors import Unsupported
+from pytest_devmem.plugin.options import Options
+
+_SLOT = "PYTEST_DEVMEM_SLOT"
+
+
+def _visible() -> list[str]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return [str(number) for number in range(len(real_gpus()))]
+    names = [name.strip() for name in listed.split(",")]
+    # CUDA stops at the first entry that names no device.
+    return names[: next((i for i, name in enumerate(names) if name in ("", "-1")), len(names))]
+
+
+def prepare(options: Options) -> None:
+    slot = os.environ.pop(_SLOT, None)
+    if options.spread_gpus and slot is not None and (gpus := _visible()):
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[int(slot) % len(gpus)]
+    if options.dry_run:
+        from pytest_devmem.dry_run.start import can_simulate, start_dry_run
+
+        if options.auto and (real_gpus() or not can_simulate()):
+            options.dry_run = False
+            return
+        try:
+            start_dry_run(options.gpu, options.gpu_memory, options.gpus)
+        except Unsupported as error:
+            raise pytest.UsageError(f"--devmem-dry-run: {error}") from None
+
+
+@final
+class Spreading:
+    _workers = 0
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
+        # A worker that replaces a crashed one gets its spec, and so its GPU.
+        self._workers = len(specs)
+        for slot, spec in enumerate(specs):
+            spec.env[_SLOT] = str(slot)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        gpus = len(_visible())
+        if not 0 < self._workers <= gpus:
+            problem = "they had to share" if gpus and self._workers else "it had no effect"
+            line = f"--devmem-spread-gpus: {self._workers} workers and {gpus} GPUs, so {problem}"
+            terminalreporter.write_line(line, yellow=True)

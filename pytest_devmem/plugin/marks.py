@@ -1,0 +1,52 @@
+"""The markers' names, and the cheap tests for whether an item has any."""
+
+import fnmatch
+import inspect
+from typing import Any, final
+
+import pytest
+
+HELP = {
+    "max_peak": "max_peak(limit, device=None, *, at_least=None, op=None, include_setup=False): "
+    "bound the most memory that the test holds at once",
+    "max_leak": "max_leak(limit, device=None, *, include_setup=False): "
+    "bound what the test leaves live after a collection",
+    "max_allocations": "max_allocations(limit, device=None, *, at_least=None, "
+    "include_setup=False): bound the number of allocations",
+    "max_transfer": "max_transfer(limit, device=None, *, at_least=None, include_setup=False): "
+    "bound the bytes copied between host and GPU",
+    "devmem_debug": "devmem_debug(*modes): run on the debug allocators, 'guard' and 'nan'",
+}
+MISPLACED = "_function_as_limit"
+
+
+def asks_for_us(item: pytest.Item) -> bool:
+    if "devmem" in getattr(item, "fixturenames", ()):
+        return True
+    return any(mark.name in HELP for node in item.listchain() for mark in node.own_markers)
+
+
+def has_own_marker(item: pytest.Item) -> bool:
+    return any(mark.name in HELP for mark in item.own_markers)
+
+
+@final
+class _BudgetDecorator(pytest.MarkDecorator):
+    """pytest takes `@pytest.mark.max_peak(f)` for decorating `f`, and the test would vanish."""
+
+    test_names: list[str]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and inspect.isroutine(args[0]):
+            name = args[0].__name__
+            is_test = any(name.startswith(p) or fnmatch.fnmatch(name, p) for p in self.test_names)
+            if name != "<lambda>" and not is_test:
+                return self.with_args(**{MISPLACED: name})
+        return super().__call__(*args, **kwargs)
+
+
+def install(config: pytest.Config) -> None:
+    for name in HELP.keys() - {"devmem_debug"}:
+        decorator = _BudgetDecorator(pytest.Mark(name, (), {}, _ispytest=True), _ispytest=True)
+        decorator.test_names = ["test", *config.getini("python_functions")]
+        setattr(pytest.mark, name, decorator)

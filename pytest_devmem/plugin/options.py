@@ -1,0 +1,169 @@
+"""Each option once, as a flag and as its ini twin. The command line wins."""
+
+import argparse
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, final
+
+import pytest
+
+if TYPE_CHECKING:
+    from pytest_devmem.dry_run.cards import Card
+    from pytest_devmem.reports.baseline import Tolerance
+
+DEBUG_MODES = ("guard", "nan")
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+@final
+class Options:
+    report = dry_run = trust_estimates = require_gpu = False
+    advise = save = compare = spread_gpus = False
+    auto = False  # the dry run is only for a machine with no GPU
+    json: Path | None = None
+    html: Path | None = None
+    profile: Path | None = None
+    baseline: Path
+    gpus = 1
+    gpu: "Card | None" = None
+    gpu_memory: int | None = None
+    allocator: str | None = None
+    max_peak: int | None = None
+    device: str | None = None
+    tolerance: "Tolerance | None" = None
+    debug: frozenset[str] = frozenset()
+
+    @property
+    def measures_all(self) -> bool:
+        outputs = self.report or self.json or self.html or self.profile
+        return bool(outputs or self.save or self.compare or self.debug or self.max_peak is not None)
+
+
+KEY = pytest.StashKey[Options]()
+
+
+def _lazy(module: str, name: str) -> Callable[[str], object]:
+    return lambda text: getattr(importlib.import_module(f"pytest_devmem.{module}"), name)(text)
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise ValueError(f"{text!r} is neither true nor false")
+    return _BOOLEANS[text.lower()]
+
+
+def _gpus(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= 63):
+        raise ValueError(f"{text!r} is not a number from 1 to 63")
+    return int(text)
+
+
+def _memory(text: str) -> object:
+    if not (size := _size(text)):
+        raise ValueError("a card needs more than 0 bytes")
+    return size
+
+
+def _allocator(text: str) -> str:
+    if text.lower() not in ("bfc", "native"):
+        raise ValueError(f"{text!r} is not an allocator: choose bfc or native")
+    return text.lower()
+
+
+def parse_debug(text: str) -> frozenset[str]:
+    modes = frozenset(text.lower().replace(",", " ").split()) - {"none"}
+    if unknown := sorted(modes - set(DEBUG_MODES)):
+        raise ValueError(f"{unknown[0]!r} is not a debug allocator: choose guard, nan or none")
+    return modes
+
+
+class _Option(NamedTuple):
+    name: str
+    parse: Callable[[str], object]
+    metavar: str | None  # None for a switch
+    help: str
+
+
+_size = _lazy("core.sizes", "parse_size")
+OPTIONS = (
+    _Option("report", _boolean, None, "print a table of each test's memory"),
+    _Option("json", Path, "PATH", "write a JSON report"),
+    _Option("html", Path, "PATH", "write an HTML report"),
+    _Option("profile", Path, "DIR", "write each test's Perfetto trace and XSpace"),
+    _Option("max_peak", _size, "SIZE", "the budget of tests that declare none"),
+    _Option("device", _lazy("core.devices", "parse_device"), "DEVICE", "the default device"),
+    _Option("allocator", _allocator, "bfc|native", "run every measured test on this allocator"),
+    _Option("require_gpu", _boolean, None, "a budget on an absent GPU is an error, not a skip"),
+    _Option("advise", _boolean, None, "say what to change when a peak is over budget"),
+    _Option("debug", parse_debug, "guard,nan", "catch overruns, and reads of unset memory"),
+    _Option(
+        "dry_run", _boolean, None, "simulate the GPU; as a setting, auto does so if none is found"
+    ),
+    _Option("gpu", _lazy("dry_run.cards", "find_card"), "CARD", "the card to simulate, such as l4"),
+    _Option("gpu_memory", _memory, "SIZE", "the simulated card's memory"),
+    _Option("gpus", _gpus, "N", "how many cards to simulate"),
+    _Option("trust_estimates", _boolean, None, "judge a dry run as if it were real"),
+    _Option("save", _boolean, None, "record the peaks of passing tests in the baseline"),
+    _Option("compare", _boolean, None, "fail tests whose peak grew past the baseline"),
+    _Option("baseline", Path, "PATH", "the baseline file (default: devmem-baseline.json)"),
+    _Option(
+        "tolerance",
+        _lazy("reports.baseline", "parse_tolerance"),
+        "5%,1MiB",
+        "growth to allow: a share, a size, or the larger of both (default: 1 percent)",
+    ),
+    _Option("spread_gpus", _boolean, None, "give each xdist worker a GPU of its own"),
+)
+
+
+def _flag(option: _Option) -> str:
+    return f"--devmem-{option.name.replace('_', '-')}"
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("devmem", "memory budgets")
+    for option in OPTIONS:
+        flag, name = _flag(option), f"devmem_{option.name}"
+        parser.addini(name, option.help)
+        if option.metavar:
+            group.addoption(flag, dest=name, metavar=option.metavar, help=option.help)
+            continue
+        switch: dict[str, Any] = {"dest": name, "action": "store_const"}
+        group.addoption(flag, const="true", help=f"{option.help} (undo: --no-{flag[2:]})", **switch)
+        group.addoption(f"--no-{flag[2:]}", const="false", help=argparse.SUPPRESS, **switch)
+
+
+def _setting(config: pytest.Config, name: str) -> str:
+    # pytest 9 refuses a TOML number or boolean where a string is declared, but both are natural.
+    raw: Any = getattr(config, "_inicfg", {}).get(name)
+    value = raw.value if hasattr(raw, "value") else config.getini(name)
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value).strip()
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    return text[1:-1].strip() if quoted else text
+
+
+def read_options(config: pytest.Config, arguments: object) -> Options:
+    options = Options()
+    options.baseline = config.rootpath / "devmem-baseline.json"
+    for option in OPTIONS:
+        name = f"devmem_{option.name}"
+        given = getattr(arguments, name, None)
+        text = _setting(config, name) if given is None else given.strip()
+        if not text or (text.lower() == "none" and option.metavar):
+            continue
+        if option.name == "dry_run" and text.lower() == "auto":
+            options.dry_run = options.auto = True
+            continue
+        try:
+            value = option.parse(text)
+        except ValueError as error:
+            also = " (or auto)" * (option.name == "dry_run")
+            source = name if given is None else _flag(option)
+            raise pytest.UsageError(f"{source}: {error}{also}") from None
+        if isinstance(value, Path):
+            base = config.rootpath if given is None else config.invocation_params.dir
+            value = base / value.expanduser()
+        setattr(options, option.name, value)
+    return options

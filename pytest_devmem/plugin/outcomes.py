@@ -1,0 +1,60 @@
+"""How verdicts and a test's own exception make one outcome."""
+
+import unittest
+from collections.abc import Sequence
+
+import pytest
+from _pytest.outcomes import Failed
+
+from pytest_devmem.api.journal import failure
+from pytest_devmem.core import explain
+from pytest_devmem.core.budgets import Verdict
+from pytest_devmem.core.errors import BudgetExceeded, EndlessRead, Undecided, Unmeasured
+from pytest_devmem.core.knowledge import knowledge
+
+ABORTS = (KeyboardInterrupt, pytest.exit.Exception)
+_SKIPS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
+_EXPECTED_AN_ERROR = ("DID NOT RAISE", "DID NOT WARN", " not raised", " not triggered")
+
+
+class SetupError(Failed):
+    """A mistake in a test's declarations. It never depends on values."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, pytrace=False)
+
+
+def skip(reason: str) -> BaseException:
+    return pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def is_artefact(error: BaseException) -> bool:
+    """Could a real run have gone on, where this one raised?"""
+    if isinstance(error, Undecided):
+        return True
+    if isinstance(error, (BudgetExceeded, Unmeasured, SetupError, *ABORTS, *_SKIPS)):
+        return False
+    if knowledge.trusting:
+        return isinstance(error, EndlessRead)
+    missed = knowledge.guessed_valid and any(text in str(error) for text in _EXPECTED_AN_ERROR)
+    return bool(knowledge.doubt or missed)
+
+
+def conclude(
+    own: BaseException | None, failed: list[Verdict], verdicts: Sequence[Verdict]
+) -> BaseException | None:
+    """What the call phase raises: the verdict table of the dry run, which a real run fits too."""
+    yields = isinstance(own, _SKIPS) and failed and knowledge.simulation and not knowledge.trusting
+    if own is not None and not yields and not is_artefact(own):
+        return own
+    if failed:
+        return failure(failed)
+    doubt = knowledge.doubt if own or not knowledge.trusting else None
+    if isinstance(own, EndlessRead):
+        return skip(f"{explain.skip_reason(verdicts, doubt)}; {own}")
+    if own is not None and doubt is None:
+        guess = f"dry run: values were taken to be valid at {knowledge.guessed_valid}"
+        return skip(str(own) if isinstance(own, Undecided) else guess)
+    if doubt or any(verdict.outcome == "undecided" for verdict in verdicts):
+        return skip(explain.skip_reason(verdicts, doubt))
+    return None

@@ -1,0 +1,1 @@
+"""Profiler sessions, op metrics, and their export."""

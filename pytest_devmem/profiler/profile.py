@@ -1,0 +1,149 @@
+"""What a profiler session returns."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple, final
+
+from pytest_devmem.analysis.advice import advise
+from pytest_devmem.analysis.advice.finding import Advice
+from pytest_devmem.analysis.floor import Floor, floor
+from pytest_devmem.analysis.placement import Plan, plan
+from pytest_devmem.analysis.trace import Buffer, Trace
+from pytest_devmem.core.errors import Undecided
+from pytest_devmem.core.knowledge import knowledge
+from pytest_devmem.core.measurement import Measurement
+from pytest_devmem.core.sizes import parse_size
+from pytest_devmem.profiler import chrome, protos
+from pytest_devmem.profiler.metrics import OpMetricsDb
+from pytest_devmem.profiler.programs import Programs
+from pytest_devmem.profiler.recording import Recording
+
+
+class PrecisionStats(NamedTuple):
+    compute_16bit_ps: int
+    compute_32bit_ps: int
+
+
+class Uploads(NamedTuple):
+    duration_ps: int | None
+    start_gaps_ps: int | None
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """A million small tuples would set off one full collection after another."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@final
+class Profile:
+    def __init__(
+        self,
+        recording: Recording,
+        measurement: Measurement,
+        reserved: dict[str, int | None],
+        uploads: Uploads,
+    ) -> None:
+        self._recording, self._reserved = recording, reserved
+        self._traces: dict[str, Trace] = {}
+        self.measurement = measurement
+        self.programs: Programs = recording.programs
+        self.thinned = recording.recorder.thinned()
+        self.total_time_ps = 1000 * (recording.end - recording.start)
+        self.total_host_infeed_enq_duration_ps = uploads.duration_ps
+        self.total_host_infeed_enq_start_timestamp_ps_diff = uploads.start_gaps_ps
+
+    @property
+    def peak(self) -> int:
+        return self.measurement.peak
+
+    @cached_property
+    def ops(self) -> OpMetricsDb:
+        """Every op and region by name, at whatever depth it ran."""
+        return OpMetricsDb([*self._recording.variants, *self._recording.region_metrics.values()])
+
+    @property
+    def total_op_time_ps(self) -> int:
+        """The sum of the self times that are known."""
+        return sum(op.self_time_ps or 0 for op in self.ops.metrics_db)
+
+    @property
+    def precision_stats(self) -> PrecisionStats:
+        def time_in(*dtypes: str) -> int:
+            ops = (op for op in self._recording.variants if op.flops)
+            return sum(op.time_ps or 0 for op in ops if _first_dtype(op.long_name) in dtypes)
+
+        return PrecisionStats(time_in("float16", "bfloat16"), time_in("float32", "complex64"))
+
+    def trace(self, device: object = None) -> Trace:
+        """The buffer intervals of one device: by default, the judged one."""
+        name = self.measurement.device if device is None else self.measurement[device].device
+        if self.thinned:
+            raise ValueError("the timeline was thinned, so buffers are missing: raise max_events")
+        if name not in self._traces:
+            with _no_collection():
+                self._traces[name] = self._recording.trace(name)
+        return self._traces[name]
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.trace().buffers
+
+    def advice_for(self, device: object = None) -> tuple[Advice, ...]:
+        if self.thinned or self._unsure():
+            return ()
+        with _no_collection():
+            return advise(self.trace(device))
+
+    @cached_property
+    def advice(self) -> tuple[Advice, ...]:
+        return self.advice_for()
+
+    def plan(self, capacity: object, device: object = None) -> Plan:
+        if self._unsure():
+            raise Undecided("no plan: a real run may use its buffers differently from this dry run")
+        with _no_collection():
+            return plan(self.trace(device), parse_size(capacity))
+
+    def floor(self, device: object = None) -> Floor:
+        trace = self.trace(device)
+        with _no_collection():
+            intervals = [(buffer.start, buffer.end, buffer.size) for buffer in trace.buffers]
+            return floor(intervals, self._reserved.get(trace.device))
+
+    def _unsure(self) -> bool:
+        return self.measurement.doubt is not None and not knowledge.trusting
+
+    def to_chrome_trace(self) -> dict[str, Any]:
+        """For Perfetto or chrome://tracing, once saved as JSON."""
+        return chrome.chrome_trace(self._recording)
+
+    def to_xspace(self) -> bytes:
+        return protos.xspace(self._recording)
+
+    def to_step_stats(self) -> bytes:
+        return protos.step_stats(self._recording)
+
+    def to_op_metrics_db(self) -> bytes:
+        return protos.op_metrics_db(
+            self._recording.top_level(),
+            total_time_ps=self.total_time_ps,
+            total_op_time_ps=self.total_op_time_ps,
+            precision_stats=self.precision_stats._asdict(),
+            total_host_infeed_enq_duration_ps=self.total_host_infeed_enq_duration_ps,
+            total_host_infeed_enq_start_timestamp_ps_diff=(
+                self.total_host_infeed_enq_start_timestamp_ps_diff
+            ),
+        )
+
+
+def _first_dtype(long_name: str) -> str:
+    return long_name.partition("(")[2].partition("[")[0]

@@ -1,0 +1,81 @@
+"""Regions: named stretches of one thread, whose ops become their children."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, final
+
+from pytest_devmem import _native
+from pytest_devmem.core.locations import Location
+
+_MAX_SPANS = 100_000
+
+
+class Region(NamedTuple):
+    parent: int
+    name: str
+
+
+class Span(NamedTuple):
+    region: int
+    thread: int
+    start: int
+    end: int
+
+
+@dataclass
+class RegionTotals:
+    location: Location
+    occurrences: int = 0
+    time: int = 0
+    min_time: int = 2**63
+    peak: int = 0
+
+
+@final
+class RegionLog:
+    """The regions that ended during one session."""
+
+    def __init__(self) -> None:
+        self.totals: dict[int, RegionTotals] = {}
+        self.spans: list[Span] = []
+
+    def add(self, span: Span, location: Location, peak: int) -> None:
+        totals = self.totals.setdefault(span.region, RegionTotals(location))
+        totals.occurrences += 1
+        totals.time += span.end - span.start
+        totals.min_time = min(totals.min_time, span.end - span.start)
+        totals.peak = max(totals.peak, peak)
+        if len(self.spans) < _MAX_SPANS:
+            self.spans.append(span)
+
+
+regions = [Region(0, "")]  # by id; 0 is outside any
+logs: list[RegionLog] = []
+_ids: dict[Region, int] = {}
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def region(name: str, location: Location) -> Iterator[None]:
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"a region needs a name, not {name!r}")
+    parent = _native.exchange_region(0)
+    with _lock:
+        number = _ids.setdefault(Region(parent, name), len(regions))
+        if number == len(regions):
+            regions.append(Region(parent, name))
+    _native.exchange_region(number)
+    window = _native.Window(False) if logs else None
+    start = _native.now_ns()
+    try:
+        yield
+    finally:
+        span = Span(number, _native.thread_number(), start, _native.now_ns())
+        _native.exchange_region(parent)
+        if window:
+            peak = max((usage[1][0] for usage in window.close()), default=0)
+            with _lock:
+                for log in logs:
+                    log.add(span, location, peak)

@@ -1,0 +1,106 @@
+"""The profiler session."""
+
+from collections.abc import Iterable
+from typing import NoReturn, final
+
+from pytest_devmem import _native
+from pytest_devmem.backends import ensure_tracking
+from pytest_devmem.core.backend import Program
+from pytest_devmem.core.devices import CPU, NAMES, parse_device
+from pytest_devmem.core.knowledge import knowledge
+from pytest_devmem.core.sizes import parse_count
+from pytest_devmem.core.tracking import tracker
+from pytest_devmem.core.windows import Window
+from pytest_devmem.profiler import regions
+from pytest_devmem.profiler.profile import Profile, Uploads
+from pytest_devmem.profiler.programs import Programs
+from pytest_devmem.profiler.recording import Recording
+from pytest_devmem.profiler.timing import DeviceTimes, timer
+
+MAX_EVENTS = 500_000
+
+
+def _cache_hits() -> int:
+    return sum(backend.program_cache_hits() for backend in tracker.active)
+
+
+@final
+class DeviceProfilerSession:
+    """Records ops and memory on every thread, from `create()` until `collect_data()`."""
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        devices: object = None,
+        trace_host: bool = True,
+        device_timing: bool = True,
+        max_events: int = MAX_EVENTS,
+    ) -> "DeviceProfilerSession":
+        """`devices` is one device or several, by default all. `trace_host` adds or drops CPU:0.
+
+        Past `max_events` ops or memory events the timeline is thinned; totals stay exact.
+        """
+        ensure_tracking()
+        if devices is None:
+            names = set(NAMES)
+        else:
+            several = isinstance(devices, Iterable) and not isinstance(devices, str)
+            listed = devices if several else [devices]
+            names = {name for d in listed for name in tracker.expand(parse_device(d))}  # type: ignore[attr-defined]
+        names -= set() if trace_host else {CPU}
+        return cls(names, device_timing, max(2, parse_count(max_events)))
+
+    def __init__(self, devices: set[str], device_timing: bool, max_events: int) -> None:
+        clocks = (backend.clock() for backend in tracker.active if device_timing)
+        self._clock = next(filter(None, clocks), None)
+        self._default = next(iter(devices)) if len(devices) == 1 else None
+        self._programs: list[Program] = []
+        self._hits = _cache_hits()
+        self._upload_time = self._first_upload = self._last_upload = 0
+        self._regions = regions.RegionLog()
+        self._window: Window | None = Window("profile")
+        self._start = _native.now_ns()
+        mask = sum(1 << NAMES.index(name) for name in devices)
+        self._recorder = _native.Recorder(mask, max_events, self._clock is not None)
+        self._times = DeviceTimes(self._recorder)
+        if self._clock:
+            timer.attach(self._times, self._clock)
+        regions.logs.append(self._regions)
+        tracker.program_listeners.append(self._programs.append)
+        tracker.upload_listeners.append(self._uploaded)
+
+    def _uploaded(self, start: int, end: int) -> None:
+        self._upload_time += end - start
+        self._first_upload = self._first_upload or start
+        self._last_upload = start
+
+    def collect_data(self) -> Profile:
+        """Stops the session. It can be called once."""
+        window, self._window = self._window, None
+        if window is None:
+            raise RuntimeError("collect_data() has already been called on this session")
+        self._recorder.stop()
+        end = _native.now_ns()
+        regions.logs.remove(self._regions)
+        tracker.program_listeners.remove(self._programs.append)
+        tracker.upload_listeners.remove(self._uploaded)
+        measurement = window.close(self._default)
+        if self._clock:
+            timer.detach(self._times)
+
+        from_disk = sum(bool(program.cached) for program in self._programs)
+        programs = Programs(tuple(self._programs), max(0, _cache_hits() - self._hits) + from_disk)
+        simulated = knowledge.simulation is not None
+        uploads = Uploads(1000 * self._upload_time, 1000 * (self._last_upload - self._first_upload))
+        return Profile(
+            Recording(
+                self._recorder, self._start, end, self._regions, self._times, programs, simulated
+            ),
+            measurement,
+            {usage.device: tracker.reserved(usage.device) for usage in measurement.usages},
+            Uploads(None, None) if simulated else uploads,
+        )
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError("a DeviceProfilerSession cannot be copied or pickled")

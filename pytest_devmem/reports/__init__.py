@@ -1,0 +1,1 @@
+"""Reporters, one per format. They only read records."""

@@ -187,12 +187,17 @@ void note_export(Thread& thread, const Hook& hook, PyObject* array) {
   const bool known = describe(array, operand);
   thread.describing = false;
   if (!known) return;
-  const bool by_library = thread.depth || (hook.cost == Cost::address && [] {
-                            PyFrameObject* top = top_frame();
-                            return find_caller(top).user != top;
-                          }());
-  const uint8_t flags = by_library ? kRead | kWrite : kExported;
-  ledger.use(operand.address, {0, 0, ledger.tick(), kAnyStream, flags});
+  if (!thread.depth) {
+    const Caller caller = find_caller(top_frame());
+    if (hook.cost != Cost::address || !caller.entry) {
+      ledger.use(operand.address, {0, 0, ledger.tick(), kAnyStream, kExported});
+      return;
+    }
+    enter_op(thread, caller, 0);
+  }
+  Op& op = thread.op;
+  op.last_tick = ledger.tick();
+  ledger.use(operand.address, {0, op.serial, op.last_tick, kAnyStream, kRead | kWrite});
 }
 
 NameId name_of(Hook& hook, PyObject* self) {

@@ -148,12 +148,15 @@ SiteId make_site(PyCodeObject* code, const CodeInfo& info, int offset) {
   return at->second;
 }
 
-inline SiteId site_of(PyFrameObject* frame, PyCodeObject* code, CodeInfo& info) {
+inline uint32_t instruction_of(PyFrameObject* frame) {
 #if PY_VERSION_HEX >= 0x030B0000
-  const size_t instruction = std::max(0, PyFrame_GetLasti(frame)) / 2;
+  return std::max(0, PyFrame_GetLasti(frame)) / 2;
 #else
-  const size_t instruction = std::max(0, frame->f_lasti);
+  return std::max(0, frame->f_lasti);
 #endif
+}
+
+inline SiteId site_of(uint32_t instruction, PyCodeObject* code, CodeInfo& info) {
   if (instruction >= info.sites.size()) info.sites.resize(instruction + 1);
   SiteId& id = info.sites[instruction];
   if (!id) id = make_site(code, info, static_cast<int>(2 * instruction));
@@ -188,7 +191,8 @@ Caller find_caller(PyFrameObject* frame) {
     CodeInfo& info = info_of(code);
     if (info.role == Role::user || info.role == Role::runner) {
       caller.user = frame;
-      caller.site = site_of(frame, code, info);
+      caller.instruction = instruction_of(frame);
+      caller.site = site_of(caller.instruction, code, info);
       break;
     }
     if (info.role == Role::library) {
@@ -223,7 +227,7 @@ uint32_t stack_of(PyFrameObject* frame) {
     if (info.role == Role::runner) break;
     if (info.role != Role::user) continue;
     if (depth == kMaxStack) return 0;
-    hash = mix(hash, sites[depth++] = site_of(frame, code, info));
+    hash = mix(hash, sites[depth++] = site_of(instruction_of(frame), code, info));
   }
   const auto [at, fresh] = tables.stack_ids.try_emplace(hash, tables.stacks.size());
   if (fresh) tables.stacks.emplace_back(sites, sites + depth);

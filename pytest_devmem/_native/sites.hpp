@@ -25,6 +25,7 @@ enum class Role : uint8_t {
 
 struct Caller {
   SiteId site = 0;
+  uint32_t instruction = 0;  // finer than the site: dropping a result has its call's position
   PyFrameObject* user = nullptr;   // borrowed, as is `entry`
   PyFrameObject* entry = nullptr;  // the library function that the user's line called
   NameId entry_name = 0;

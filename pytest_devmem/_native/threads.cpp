@@ -85,6 +85,7 @@ void enter_op(Thread& thread, const Caller& caller, NameId name) {
   op.device = 0;
   op.name = caller.entry ? caller.entry_name : name;
   op.site = caller.site;
+  thread.instruction = caller.instruction;
   op.region = thread.region;
   op.serial = ++op_count;
   op.flops = op.read = op.written = 0;
@@ -116,7 +117,8 @@ Op* op_at_free() {
   if (thread->depth) return &thread->op;
   if (!thread->op.active || !holds_gil(*thread)) return nullptr;
   // Nothing tells us when a composite returns, except that the user's frame moves on.
-  if (find_caller(top_frame()).site == thread->op.site) return &thread->op;
+  const Caller caller = find_caller(top_frame());
+  if (caller.site == thread->op.site && caller.instruction == thread->instruction) return &thread->op;
   ledger.finish(thread->op);
   return nullptr;
 }

@@ -18,6 +18,7 @@ struct Thread {
   // Of the outermost hooked call. Only compared, never followed.
   PyThreadState* state = nullptr;
   PyFrameObject* frame = nullptr;
+  uint32_t instruction = 0;
   bool importing = false;
   bool describing = false;  // our own look at an array is no op
   bool fixed_category = false;

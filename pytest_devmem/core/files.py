@@ -2,10 +2,11 @@
 
 import codecs
 import contextlib
+import fcntl
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,19 @@ def write_atomically(path: Path, parts: Iterable[str | bytes], name: Path | None
         if not special:
             with contextlib.suppress(OSError):
                 temporary.unlink()
+
+
+@contextlib.contextmanager
+def locked_folder(path: Path) -> Iterator[None]:
+    """Locks the folder, since the file gets replaced and a lock file would litter the checkout."""
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = os.open(path.resolve().parent, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        except OSError as error:
+            raise FileRefused(f"cannot lock the folder of {path}: {error.strerror}") from None
+        yield
 
 
 def read_json(path: Path, kind: str) -> dict[str, Any]:

@@ -26,11 +26,12 @@ def installed_version(package: str) -> str | None:
     return "unknown"
 
 
-def when_imported(name: str, callback: Callable[[], None]) -> None:
+def when_imported(name: str, callback: Callable[[], None], *, first: bool = False) -> None:
     if sys.modules.get(name) is not None:
         callback()
     else:
-        _waiting.setdefault(name, []).append(callback)
+        waiting = _waiting.setdefault(name, [])
+        waiting.insert(0 if first else len(waiting), callback)
         keep_watching()
 
 

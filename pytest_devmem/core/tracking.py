@@ -52,6 +52,8 @@ class Tracker:
         self.upload_listeners: list[Callable[[int, int], None]] = []  # start and end, in ns
         add_source(package_folder("pytest_devmem"), Role.skipped)
         add_source("<frozen importlib", Role.skipped)
+        for runner in {"_pytest", "pluggy"} & sys.modules.keys():
+            add_source(package_folder(runner), Role.runner)
 
     def add(self, backends: Iterable[Backend]) -> None:
         keep_watching()

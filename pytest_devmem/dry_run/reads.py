@@ -80,7 +80,7 @@ class Copies:
             return None
         value = getattr(self._thread, "answer", None)
         if value is None:
-            value = harmless_answer(dtype.kind)
+            value = harmless_answer()
         if value is not None:
             self._guessed_at = _native.current_site()
         elif knowledge.assumed:

@@ -12,7 +12,7 @@ from pytest_devmem import _native
 from pytest_devmem.backends import ensure_tracking
 from pytest_devmem.backends.cupy import private
 from pytest_devmem.core.errors import Unsupported
-from pytest_devmem.core.imports import installed_version
+from pytest_devmem.core.imports import installed_version, when_imported
 from pytest_devmem.core.knowledge import Doubt, Simulation, knowledge
 from pytest_devmem.core.locations import here
 from pytest_devmem.core.tracking import tracker
@@ -90,14 +90,20 @@ def _simulate_cupy(card: Card, copies: Copies, total: int) -> None:
     knowledge.polls.append(copies.memory.poll)
     _stand_in_for_libraries(cuda, copies)
 
+    # First, so that a backend that is already waiting for CuPy wraps the stand-ins.
+    when_imported("cupy", lambda: _patch_cupy(card, driver, copies), first=True)
     # Without nvcc, CuPy 13 drops its block reductions and their buffers. It is never run.
     placeholder = "NVCC" not in os.environ
     os.environ.setdefault("NVCC", "nvcc")
     try:
-        cupy = importlib.import_module("cupy")
+        importlib.import_module("cupy")
     finally:
         if placeholder:
             del os.environ["NVCC"]
+
+
+def _patch_cupy(card: Card, driver: kernels.Driver, copies: Copies) -> None:
+    cupy: Any = sys.modules["cupy"]
     cupy.cuda.compiler._compile_module_with_cache = driver.compile
     cupy.cuda.compiler.compile_using_nvcc = refusal("compiler.compile_using_nvcc")
     cupy.cuda.device._get_attributes = lambda device: runtime.Facts(card.attributes())

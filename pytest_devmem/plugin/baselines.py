@@ -74,7 +74,7 @@ class Baselines:
             if not any(record["nodeid"] in self._entries for record in records):
                 others = "; ".join(repr(name) for name in self._stored) or "none"
                 for line in (
-                    "NOTHING WAS COMPARED: the baseline has no matching entry for any of these tests",
+                    "NOTHING WAS COMPARED: the baseline has no matching entry for these tests",
                     f"this environment is {self._environment!r}, and the baseline's are {others}",
                 ):
                     terminal.write_line(printable(line), red=True, bold=True)

@@ -34,7 +34,8 @@ class Declaration(NamedTuple):
 
 
 def _as_marks(stored: Any) -> list[pytest.Mark]:
-    return [getattr(m, "mark", m) for m in (stored if isinstance(stored, list) else [stored])]
+    marks: list[Any] = stored if isinstance(stored, list) else [stored]
+    return [m.mark if isinstance(m, pytest.MarkDecorator) else m for m in marks]
 
 
 def _levels(item: pytest.Item) -> Iterator[list[pytest.Mark]]:

@@ -28,6 +28,14 @@ def skip(reason: str) -> BaseException:
     return pytest.skip.Exception(reason, _use_item_location=True)
 
 
+def raise_at(item: pytest.Item, error: BaseException) -> None:
+    """Raises as if from the test's first line, so that the report shows the test and not us."""
+    __tracebackhide__ = True
+    path, line, _ = item.reportinfo()
+    code = compile("raise error", path, "exec").replace(co_firstlineno=(line or 0) + 1)
+    exec(code.replace(co_name=item.name), {"error": error})
+
+
 def is_artefact(error: BaseException) -> bool:
     """Could a real run have gone on, where this one raised?"""
     if isinstance(error, Undecided):

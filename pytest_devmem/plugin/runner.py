@@ -1,14 +1,11 @@
 """The hooks around each test. They are registered only in a run that measures something."""
 
-import os
 from collections.abc import Generator
 from typing import Any, final
 
-import pluggy
 import pytest
 
 from pytest_devmem import _native
-from pytest_devmem._native import Role
 from pytest_devmem.api.facade import Devmem
 from pytest_devmem.api.journal import failure, warn_if_idle
 from pytest_devmem.backends import builtin_backends
@@ -17,7 +14,7 @@ from pytest_devmem.core.backend import Backend, Settings
 from pytest_devmem.core.errors import FileRefused, Unmeasured
 from pytest_devmem.core.knowledge import knowledge
 from pytest_devmem.core.measurement import Measurement
-from pytest_devmem.core.tracking import add_source, package_folder, tracker
+from pytest_devmem.core.tracking import tracker
 from pytest_devmem.plugin import findings, fixture_memory, options, outcomes, publishing
 from pytest_devmem.plugin.attempt import Attempt
 from pytest_devmem.plugin.dry_run import inherited_doubt
@@ -40,8 +37,6 @@ class Runner:
         self._record: publishing.Record | None = None
         self._results: Any = config.pluginmanager.get_plugin("devmem-results")
         self.in_call = False
-        for runner in (package_folder("_pytest"), os.path.dirname(pluggy.__file__)):
-            add_source(runner, Role.runner)
         config.pluginmanager.register(_BuiltIn(), "devmem-backends")
         tracker.add(b for listed in config.hook.pytest_devmem_backends() for b in listed)
         fixture_memory.install(config)
@@ -128,6 +123,8 @@ class Runner:
             outcome = self._conclude(attempt, own, before)
             if outcome is not own:
                 waiting.clear()
+            if outcome is not own and isinstance(outcome, AssertionError):
+                outcomes.raise_at(item, outcome)
             if outcome is not None and not waiting:
                 raise outcome
         finally:

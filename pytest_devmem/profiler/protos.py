@@ -63,7 +63,10 @@ def xspace(recording: Recording) -> bytes:
     host = _Plane(space, "/host:CPU")
     planes = {CPU: host}
     for op, thread, start, end, _ in recording.timeline():
-        device = CPU if op.category == "region" else op.device
+        if op.category == "region":  # not as an op: xprof drops those that hold others
+            host.add(thread, f"Thread {thread}", printable(op.name), start, end)
+            continue
+        device = op.device
         if device not in planes:
             planes[device] = _Plane(space, f"/device:{device}")
         title = f"Thread {thread}" if device == CPU else f"Stream #{thread}"

@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_devmem.core.errors import FileRefused
-from pytest_devmem.core.files import VERSION, check_shape, read_json, write_atomically
+from pytest_devmem.core.files import (
+    VERSION,
+    check_shape,
+    locked_folder,
+    read_json,
+    write_atomically,
+)
 from pytest_devmem.core.sizes import parse_size
 from pytest_devmem.reports.records import Record
 
@@ -18,7 +24,6 @@ _SHAPE = {
     "environments": {str: {str: {str: {"peak": int, "sites?": {str: int}, "ops?": {str: int}}}}}
 }
 _KEPT = 20  # sites, and ops, per entry
-_LOCK_SECONDS = 120
 
 
 class Tolerance(NamedTuple):
@@ -89,18 +94,12 @@ def _read(path: Path) -> Record:
 
 def save(path: Path, environment: str, entries: Mapping[str, Record], gone: Iterable[str]) -> None:
     """Changes only these entries. The file is read again under a lock: a shard may have written."""
-    import filelock
-
-    target = path.resolve()
-    try:
-        with filelock.FileLock(target.with_name(f".{target.name}.lock"), timeout=_LOCK_SECONDS):
-            empty: Record = {"version": VERSION, "environments": {}}
-            document = _read(path) if path.exists() else empty
-            mine = document["environments"].setdefault(environment, {})
-            mine.update(entries)
-            for nodeid in gone:
-                mine.pop(nodeid, None)
-            text = json.dumps(document, indent=1, sort_keys=True, ensure_ascii=False)
-            write_atomically(path, [text, "\n"])
-    except OSError as error:
-        raise FileRefused(f"cannot write {path}: {error}") from None
+    with locked_folder(path):
+        empty: Record = {"version": VERSION, "environments": {}}
+        document = _read(path) if path.exists() else empty
+        mine = document["environments"].setdefault(environment, {})
+        mine.update(entries)
+        for nodeid in gone:
+            mine.pop(nodeid, None)
+        text = json.dumps(document, indent=1, sort_keys=True, ensure_ascii=False)
+        write_atomically(path, [text, "\n"])

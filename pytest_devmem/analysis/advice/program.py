@@ -103,9 +103,10 @@ class Program:
 
     def _assigned_from(self, step: Step, buffer: Buffer) -> Owner | None:
         """Follows the step's value out through returns, to the variable that keeps it."""
-        if len({(place.file, place.function) for place in step.stack}) < len(step.stack):
-            return None  # with recursion a line no longer names one frame
+        frames = [(place.file, place.function) for place in step.stack]
         for place in step.stack:
+            if frames.count((place.file, place.function)) > 1:
+                return None  # with recursion a line no longer names one frame
             source, node = self.source(place.file), self.node(place)
             function = source.function(node) if node else None
             if node is None or function is None:

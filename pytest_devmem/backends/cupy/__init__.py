@@ -95,7 +95,7 @@ class CupyBackend(Backend):
         return None if knowledge.simulation else EventClock()
 
     def program_cache_hits(self) -> int:
-        return sum(cache.hits for cache in self._programs.plan_caches())
+        return self._programs.plan_hits()
 
     def unload_programs(self) -> None:
         self.clear_caches()

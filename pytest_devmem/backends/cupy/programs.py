@@ -96,6 +96,12 @@ def plan_caches() -> Iterator[Any]:
         yield cache
 
 
+def plan_hits() -> int:
+    """The caches show this count only in their text."""
+    found = (re.search(r"hits / misses *: (\d+)", repr(cache)) for cache in plan_caches())
+    return sum(int(match[1]) for match in found if match)
+
+
 def plan_addresses() -> list[int]:
     plans = [node.plan for cache in plan_caches() for _, node in cache]
     return [area.ptr for plan in plans for area in _work_areas(plan)]

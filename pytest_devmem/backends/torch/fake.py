@@ -4,6 +4,7 @@ Inside, the fakes say "cpu": a CPU-only build has no device guard or autograd qu
 """
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from pytest_devmem import _native
 from pytest_devmem.core.knowledge import Simulation, knowledge
+from pytest_devmem.core.tracking import is_user_file
 
 Tensor = torch.Tensor
 _READS = (
@@ -102,8 +104,8 @@ class _Redirect(TorchFunctionMode):  # type: ignore[misc]
         if target is None and not gpus:
             return func(*args, **kwargs)
         attribute = getattr(getattr(func, "__self__", None), "__name__", None)
-        if attribute in ("device", "is_cuda", "is_cpu"):
-            return {"device": torch.device("cuda", gpus[0]), "is_cuda": True}.get(attribute, False)
+        if attribute in ("is_cuda", "is_cpu"):
+            return attribute == "is_cuda"
         if func is torch._has_compatible_shallow_copy_type:
             return False
         if func in _READS or (func is Tensor.copy_ and _gpu_of(args[0]) is None):
@@ -193,6 +195,16 @@ def _use_cuda_kernels() -> None:
     torch.autocast.__init__ = autocast_fakes
 
 
+def _show_users_cuda() -> None:
+    inner = fake_tensor.FakeTensor.device.fget
+
+    def device(self: Any) -> Any:
+        by_user = is_user_file(sys._getframe(1).f_code.co_filename)
+        return torch.device("cuda", _gpu_of(self)) if by_user else inner(self)
+
+    fake_tensor.FakeTensor.device = property(device)
+
+
 def simulate(simulation: Simulation) -> None:
     redirect = _Redirect(simulation.gpus)
     fake_tensor.FakeTensorMode.avoid_device_init = True
@@ -213,4 +225,5 @@ def simulate(simulation: Simulation) -> None:
     cuda._lazy_init = refuse("this use of torch.cuda")
     cuda.memory.memory_stats = cuda.memory_stats = refuse("torch.cuda.memory_stats")
     _use_cuda_kernels()
+    _show_users_cuda()
     redirect.__enter__()

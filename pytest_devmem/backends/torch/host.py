@@ -17,8 +17,7 @@ _ALLOC, _FREE = "_ZN3c109alloc_cpuEm", "_ZN3c108free_cpuEPv"  # c10::alloc_cpu a
 _METADATA = """
     size dim ndimension stride numel nelement element_size data_ptr const_data_ptr
     storage_offset untyped_storage get_device has_names requires_grad_ type result_type""".split()
-_OPERATORS = """
-    add radd iadd sub isub mul rmul imul truediv idiv matmul floordiv mod and or xor invert""".split()
+_OPERATORS = "add radd iadd sub isub mul rmul imul truediv matmul floordiv mod and or xor invert"
 
 
 def track() -> list[Unseen]:
@@ -67,7 +66,7 @@ def hook_ops() -> None:
             _native.hook_function(getattr(vars(owner)[name], "__func__", vars(owner)[name]), spec)
         names = [name for name in names if name not in _METADATA]
         ops.hook_names(owner, names, default=(Category.kernel, Cost.move))
-    ops.hook_names(core.TensorBase, [f"__{name}__" for name in _OPERATORS])
+    ops.hook_names(core.TensorBase, [f"__{name}__" for name in _OPERATORS.split()])
     ops.hook_names(core._linalg, default=(Category.linalg, Cost.move))
     ops.hook_names(core._fft, default=(Category.fft, Cost.move))
     for kind in (torch.Tensor, torch.nn.Parameter):

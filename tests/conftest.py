@@ -1,0 +1,122 @@
+import json
+import os
+import textwrap
+from dataclasses import dataclass
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from pytest_devmem import Devmem
+from pytest_devmem.core.backend import Settings
+from pytest_devmem.core.knowledge import knowledge
+from pytest_devmem.core.tracking import tracker
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+# From CuPy 14.3 the default also holds nvmath, whose FFT is not simulated.
+os.environ.setdefault("CUPY_ACCELERATORS", "cub")
+VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+HEADER = "import numpy as np\nimport pytest\nMiB, GiB = 2**20, 2**30\n"
+
+
+@pytest.fixture
+def dm():
+    """The API without the plugin around it."""
+    return Devmem()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    from pytest_devmem import _native
+
+    knowledge.restart()
+    _native.exchange_touched(False, 0)
+    yield
+    knowledge.restart()
+    tracker.configure(Settings())
+
+
+@pytest.fixture(scope="session")
+def cp():
+    """The real CuPy wheel, on two simulated GPUs, for the rest of this process."""
+    from pytest_devmem.dry_run.start import start_dry_run
+
+    start_dry_run(gpus=2)
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture(params=["bfc", "native"])
+def allocator(request, cp):
+    tracker.configure(Settings(bfc=request.param == "bfc"))
+    return request.param
+
+
+@dataclass
+class Run:
+    ret: int
+    out: str
+    outcomes: dict
+    messages: dict
+    folder: object
+
+    def report(self, name="report.json"):
+        tests = json.loads((self.folder / name).read_text())["tests"]
+        return {test["nodeid"].split("::", 1)[-1]: test for test in tests}
+
+    def assert_named_outcomes(self):
+        """Each inner test's name says how it must end, such as test_passed_equal."""
+        wanted = {
+            name: name.split("test_")[-1].split("_")[0].split("[")[0] for name in self.outcomes
+        }
+        assert self.outcomes, self.out
+        assert self.outcomes == wanted, self.out
+
+
+@pytest.fixture
+def run(pytester, monkeypatch):
+    """Runs pytest in a new process, with this plugin and only the others that are asked for."""
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+    def run(source=None, *args, cupy=False):
+        if source is not None:
+            imports = HEADER + "import cupy as cp\n" * cupy
+            (pytester.path / "test_it.py").write_text(imports + textwrap.dedent(source))
+        xml = pytester.path / "junit.xml"
+        xml.unlink(missing_ok=True)
+        flags = ["-p", "devmem", f"--junitxml={xml}", *["--devmem-dry-run"] * cupy]
+        result = pytester.runpytest_subprocess(*flags, *args, timeout=300)
+        out = "\n".join(result.outlines + result.errlines)
+        assert "INTERNALERROR" not in out
+        outcomes, messages = {}, {}
+        for case in ElementTree.parse(xml).iter("testcase") if xml.exists() else ():
+            ends = [child for child in case if child.tag in ("failure", "error", "skipped")]
+            name = case.get("name")
+            outcomes[name] = (
+                {"failure": "failed"}.get(ends[0].tag, ends[0].tag) if ends else "passed"
+            )
+            if ends and ends[0].get("type") == "pytest.xfail":
+                outcomes[name] = "xfailed"
+            messages[name] = ends[0].get("message") if ends else ""
+        return Run(result.ret, out, outcomes, messages, pytester.path)
+
+    return run
+
+
+@pytest.fixture
+def real_gpu(run, monkeypatch):
+    from pytest_devmem.core.driver import real_gpus
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    if VISIBLE_GPUS is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE_GPUS)
+    if not real_gpus():
+        pytest.skip("needs a GPU")

@@ -1,0 +1,160 @@
+"""Advice is checked by taking it: the edit is applied, and the program is measured again."""
+
+import importlib.util
+import itertools
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="advice needs columns")
+HELPERS = """
+def load(x):
+    data = x * 3
+    return data
+def total(a):
+    return (a * a).sum()
+def keep(box, a):
+    box.append(a)
+    return a.sum()
+"""
+# Each is the body of work(x): x is 512 x 512 float32, and lines are split at "|".
+IMPROVABLE = [
+    (
+        "free_earlier",
+        "raw = x * 2|s = raw.sum()|big = xp.concatenate([x, x, x])|return big.sum() + s",
+    ),
+    ("free_earlier", "raw = load(x)|small = raw[::8].copy()|return xp.tile(small, 32).sum()"),
+    ("free_earlier", "a = x + 1|b = a.astype('f8')|c = b.T.copy()|return c.sum(axis=0)"),
+    ("free_earlier", "a = xp.roll(x, 1)|t = total(a)|b = xp.stack([x, x, x])|return b.max() + t"),
+    (
+        "free_earlier",
+        "a = xp.ones(x.shape)|s = a.sum()|n = a.shape[0]|return xp.zeros((n, 2048)).sum() + s",
+    ),
+    ("free_earlier", "s = 0|for i in range(3):| a = x * i| s = s + a.sum()|return s"),
+    (
+        "free_earlier",
+        "a = x * 2|s = 0|for i in range(3):| s = s + a[i].sum()|return xp.tile(x, 3).sum() + s",
+    ),
+    ("free_earlier", "a = x * 2|s = a.max()|b = xp.tile(x, 2)|del a|return b.sum() + s"),
+    (
+        "free_earlier",
+        "a = x.copy()|a += 1|a[0] = 0|s = xp.mean(a)|return xp.repeat(x, 2).sum() + s",
+    ),
+    ("in_place", "return xp.sqrt(x * x)"),
+    ("in_place", "return xp.exp(xp.sin(x * x + 1))"),
+    ("in_place", "a = x * 2|b = xp.tanh(a)|return b.sum(axis=0)"),
+    ("in_place", "a = x + 1|b = a * a|return b.sum()"),
+    ("in_place", "a = load(x)|b = 3 - a|return b.max()"),
+    ("in_place", "y = xp.cos(x @ x)|return y.sum(axis=1)"),
+    ("in_place", "s = 0|for i in range(3):| y = xp.abs(x - i)| s = s + y.sum()|return s"),
+    ("in_place", "a = x.copy()|return xp.maximum(a, 0.5)"),
+    ("promotion", "w = xp.ones(512)|return (x * w).sum(axis=0)"),
+    ("promotion", "w = xp.arange(512)|y = x + w|z = y * y|return z.max() + y.min()"),
+    ("promotion", "w = xp.linspace(1, 2, 512)|y = xp.divide(x, w)|return y.sum()"),
+    ("hoist", "s = 0|for i in range(4):| k = xp.ones(x.shape, 'f4')| s = s + k[i].sum()|return s"),
+    ("hoist", "parts = []|for i in range(4):| parts.append(xp.eye(400))|return parts[3][1].sum()"),
+    (
+        "hoist",
+        "h = [1.0] * 99999|s = 0|for i in range(3):| t = xp.asarray(h)| s = s + t[i]|return s",
+    ),
+]
+TIGHT = [
+    "return x * 2",
+    "y = x * x|y += 1|xp.sqrt(y, out=y)|return y",
+    "a = x * 2|s = a.sum()|del a|return xp.tile(x, 2).sum() + s",
+    "a = x * 2|b = xp.tile(x, 2)|return b.sum() + a.sum()",
+    # It looks dead, but something else can still reach it.
+    "a = x * 2|b = xp.tile(x, 2)|return b.sum(), a",
+    "a = x * 2|b = xp.tile(x, 2)|return b.sum() + a.shape[0]",
+    "a = x * 2|v = a[::2]|b = xp.tile(x, 2)|return b.sum() + len(v)",
+    "a = x * 2|v = a.T|b = xp.tile(x, 2)|return b.sum() + len(v)",
+    "a = x * 2|v = xp.reshape(a, -1)|b = xp.tile(x, 2)|return b.sum() + len(v)",
+    "a = x * 2|same = a|b = xp.tile(x, 2)|return b.sum()",
+    "a = x * 2|box = {}|box[0] = a|b = xp.tile(x, 2)|return b.sum()",
+    "a = x * 2|box = []|s = keep(box, a)|b = xp.tile(x, 2)|return b.sum() + s",
+    "a = x * 2|f = lambda: a.size|s = a.sum()|b = xp.tile(x, 2)|return b.sum() + f()",
+    "a = x * 2|p = a.data|s = a.sum()|b = xp.tile(x, 2)|return b.sum() + s",
+    "a = x * 2|v = a[0]|b = xp.sqrt(a)|return b.sum() + v.sum()",
+    "a = x * 2|s = 0|for i in range(2):| s = s + xp.sqrt(a).sum()|return s",
+    # It is not a constant.
+    "parts = []|for i in range(4):| parts.append(xp.full(99999, i))|return parts[0].sum()",
+    "parts = []|for i in range(4):| parts.append(xp.zeros(99999))|parts[0] += 1|return parts[1].sum()",
+]
+_numbers = itertools.count()
+
+
+@pytest.fixture(params=["numpy", "cupy"])
+def xp(request):
+    return np if request.param == "numpy" else request.getfixturevalue("cp")
+
+
+@pytest.fixture
+def profile(dm, xp, tmp_path):
+    def profile(source):
+        path = tmp_path / f"program{next(_numbers)}.py"
+        path.write_text(source)
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        x = xp.linspace(0, 1, 512 * 512, dtype="f4").reshape(512, 512)
+        with dm.profile() as p:
+            result = module.work(x)
+        return p, result
+
+    return profile
+
+
+def program(xp, body):
+    lines = textwrap.indent(body.replace("| ", "\n    ").replace("|", "\n"), "    ")
+    return f"import {xp.__name__} as xp\n{HELPERS}def work(x):\n{lines}\n"
+
+
+@pytest.mark.parametrize(("kind", "body"), IMPROVABLE)
+def test_taking_the_advice_gives_the_predicted_peak(profile, xp, kind, body):
+    source = program(xp, body)
+    before, expected = profile(source)
+    assert kind in [item.kind for item in before.advice]
+    assert len(before.advice) <= 3
+    for item in before.advice:
+        after, result = profile(item.applied_to(source))
+        assert after.peak == pytest.approx(item.peak_after, rel=0.01), item
+        assert after.peak < before.peak
+        assert result.shape == expected.shape
+        if xp is np:
+            np.testing.assert_allclose(result, expected, rtol=1e-5 if kind == "promotion" else 0)
+
+
+@pytest.mark.parametrize("body", TIGHT)
+def test_no_advice(profile, xp, body):
+    assert profile(program(xp, body))[0].advice == ()
+
+
+def test_no_advice_after_a_read(dm, cp):
+    with dm.profile() as p:
+        x = cp.ones(9999)
+        float(cp.sqrt(x * x).sum())
+    assert p.advice == ()
+
+
+def test_a_failure_carries_its_advice(run):
+    source = """
+        @pytest.mark.max_peak("2.5 MiB")
+        def test_it():
+            raw = np.ones(MiB, "u1")
+            raw.sum()
+            np.ones(2 * MiB, "u1")
+
+        def test_block(devmem):
+            x = np.ones(MiB)
+            with devmem.max_peak(x.nbytes):
+                y = np.sqrt(x * x)
+    """
+    result = run(source, "--devmem-advise", "--devmem-json=report.json")
+    assert (
+        "test_it.py:8: `raw` is last used at line 8: `del raw` lowers the peak to 2.00 MiB"
+        in result.out
+    )
+    assert "`y = x * x; np.sqrt(y, out=y)` lowers the peak to 8.00 MiB" in result.out
+    assert result.report()["test_it"]["advice"][0]["kind"] == "free_earlier"

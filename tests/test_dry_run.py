@@ -1,0 +1,304 @@
+"""What the simulation knows, and each way in which it could go silently wrong."""
+
+import ctypes
+import importlib
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pytest_devmem import NotSimulated, Undecided
+from pytest_devmem.cli.corpus import WORKLOADS
+from pytest_devmem.core.errors import EndlessRead
+from pytest_devmem.core.tracking import tracker
+from pytest_devmem.dry_run import models
+from pytest_devmem.dry_run.cards import CARDS
+
+MiB, GiB = 2**20, 2**30
+ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+KERNEL = 'extern "C" __global__ void twice(const float* x, float* y) { y[0] = 2 * x[0]; }'
+
+
+@pytest.fixture
+def measure(cp, dm):
+    def measure(code):
+        names = {"cp": cp, "np": np, "KERNEL": KERNEL, "x": cp.ones((256, 256), "f4")}
+        for name in ("ndimage", "signal", "fft", "interpolate", "sparse"):
+            names[name] = importlib.import_module(f"cupyx.scipy.{name}")
+        names["cublas"] = importlib.import_module("cupy.cublas")
+        tracker.settle()
+        with dm.measure(device="GPU:0") as m:
+            exec(code, names)
+        return m
+
+    return measure
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x @ x; x[::2, [1, 2]]; cp.linalg.norm(x)",
+        "cp.fft.irfftn(cp.fft.rfftn(x)); fft.dct(x); signal.fftconvolve(x, x)",
+        "cp.sort(x); cp.argsort(x[0]); cp.lexsort(x); cp.median(x)",
+        "cp.random.rand(9); cp.random.default_rng(1).standard_normal(9); cp.random.permutation(9)",
+        "cp.fuse(lambda a: (a * a).sum())(x)",
+        "cp.ElementwiseKernel('T a', 'T b', 'b = a', 'same')(x)",
+        "cp.RawKernel(KERNEL, 'twice')((1,), (1,), (x, x))",
+        "cp.RawModule(code='not C', name_expressions=['f<int>']).get_function('f<int>')((1,), (1,), ())",
+        "ndimage.gaussian_filter(x, 2); ndimage.zoom(x, 2); ndimage.median_filter(x, 3)",
+        "ndimage.binary_dilation(x > 0)",
+        "s = cp.cuda.Stream(); e = s.record(); s.wait_event(e); e.synchronize(); s.synchronize()",
+        "cp.asarray(type('A', (), {'__cuda_array_interface__': x.__cuda_array_interface__})())",
+        # Reads inside CuPy that change no shape
+        "cp.random.randint(0, 10, 999); cp.random.choice(9, 5, p=cp.ones(9) / 9)",
+        "cp.random.exponential(2.0, 9); cp.nanmax(x); cp.histogram(x, 50); cp.argpartition(x, 2)",
+        "x[x > 0] = 1; x[:, x[0] > 0] = 2",
+    ],
+)
+def test_runs_with_a_bounded_peak(measure, code):
+    m = measure(code)
+    assert m.doubt is None
+    assert m.peak_low <= m.peak <= m.peak_high
+
+
+@pytest.mark.parametrize("call", ["solve(x, x)", "svd(x)", "qr(x)", "eigh(x)", "cholesky(x)"])
+def test_a_solver_has_a_sane_estimate_and_no_high_bound(measure, call):
+    m = measure(f"cp.linalg.{call}")
+    assert (m.basis, m.peak_high, m.doubt) == ("estimated", None, None)
+    assert 256 * 256 * 4 <= m.peak_low < m.peak < 10 * 256 * 256 * 4
+
+
+def test_sparse_and_interpolation_run(measure):
+    m = measure("y = sparse.eye(256, dtype='f4', format='csr') @ x")
+    assert m.retained >= 256 * 256 * 4
+    code = "interpolate.PPoly.construct_fast(x[:3].astype('f8'), cp.arange(257.0))(x[0])"
+    assert measure(code).allocations
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "float(x.sum())",
+        "bool((x > 0).any())",
+        "x[x > 0]",
+        "x[x > 0] = x[0, :1].repeat(0)",
+        "str(x)",
+        "h = np.ones(1); cp.cuda.runtime.memcpy(h.ctypes.data, x.data.ptr, 8, 4); assert not h[0]",
+        "h = np.ones(1); cp.cuda.runtime.memcpy(h.ctypes.data, x.data.ptr, 8, 3)",
+        "h = np.ones(4); cp.cuda.runtime.memcpy2D(h.ctypes.data, 16, x.data.ptr, 16, 8, 2, 4)",
+        "import cupyx; x.get(out=cupyx.empty_like_pinned(x))",
+        "cublas.nrm2(x[0], out=np.empty((), 'f4'))",
+        "sparse.csr_matrix(x)",
+        "a, b = cp.cuda.Event(), cp.cuda.Event(); cp.cuda.get_elapsed_time(a, b)",
+        "import cupyx; h = cupyx.empty_pinned(4); m = cp.cuda.UnownedMemory(h.ctypes.data, 32, h, 0)\n"
+        "cp.ndarray(4, 'f8', cp.cuda.MemoryPointer(m, 0)).fill(1)",
+    ],
+)
+def test_a_read_is_noticed(measure, code):
+    m = measure(code)
+    assert m.doubt is not None
+    assert (m.peak_high, m.basis) == (None, "estimated")
+
+
+def test_dlpack_to_the_host_is_a_read(cp, measure):
+    if cp.__version__.startswith("13") or np.__version__.startswith("1"):
+        pytest.skip("these cannot ask for a copy on the host")
+    assert measure("np.from_dlpack(x, device='cpu')").doubt
+
+
+def test_the_low_bound_stops_at_the_first_read(measure):
+    m = measure("a = x + x; x.get(); b = cp.empty(2**30, 'u1')")
+    assert (m.peak_low, m.peak) == (256 * 256 * 4, 256 * 256 * 4 + GiB)
+
+
+def test_the_host_can_read_managed_memory_and_it_is_noticed(cp, dm):
+    with dm.measure() as m, cp.cuda.using_allocator(cp.cuda.malloc_managed):
+        x = cp.ones(10_000)
+        assert ctypes.c_double.from_address(x.data.ptr).value == 0
+    assert "managed memory" in m.doubt.cause
+    assert (m.peak_low, m.peak_high) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("code", "call"),
+    [
+        ("t = cp.cuda.texture; t.CUDAarray(t.ChannelFormatDescriptor(32, 0, 0, 0, 2), 4)", "Array"),
+        ("cp.cuda.runtime.ipcGetMemHandle(x.data.ptr)", "ipcGetMemHandle"),
+        ("cp.cuda.Device().attributes['ClockRate']", "ClockRate"),
+        ("cp.cuda.runtime.deviceGetAttribute(13, 0)", "deviceGetAttribute"),
+        ("cp.cuda.compiler.compile_using_nvrtc(KERNEL)", "nvrtc"),
+    ],
+)
+def test_an_unknown_call_is_named_and_gives_no_zero(measure, code, call):
+    with pytest.raises(NotSimulated, match=call):
+        measure(code)
+
+
+def test_a_loop_that_waits_on_a_value_is_stopped(measure):
+    with pytest.raises(EndlessRead):
+        measure("while True:\n try:\n  if x.sum() > 0: break\n except Exception: pass")
+
+
+def test_host_callbacks_fire(cp):
+    calls, stream = [], cp.cuda.Stream()
+    stream.launch_host_func(calls.append, 7)
+    assert calls == [7]
+
+
+def test_small_uploads_read_back(cp, dm):
+    with dm.measure() as m:
+        x = cp.asarray([3, 1, 2])
+        x * 2, x.sum(), cp.sort(x)
+        assert (x.get().tolist(), int(x[1])) == ([3, 1, 2], 1)
+    assert m.doubt is None
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "k += 1",
+        "k[1:] = 5",
+        "k[::-1].fill(0)",
+        "k.sort()",
+        "k.data.memset(0, 4)",
+        "cp.cumsum(k, out=k)",
+        "k[cp.asarray([0])] = 9",
+        "cp.dot(x[:3, :3], x[0, :3], out=k)",
+        "cp.RawKernel(KERNEL, 'twice')((1,), (1,), (x, k))",
+        "cp.RawKernel(KERNEL, 'twice')((1,), (1,), (k, x))",
+        "cp.ElementwiseKernel('raw T a', 'T b', 'b = 0', 'k')(k, x)",
+        "cp.random.default_rng(0).random(dtype='f4', out=k)",
+        "cublas.scal(2.0, k)",
+        "del k; k = cp.empty(3, 'f4')",
+    ],
+)
+def test_a_written_upload_is_unknown_again(measure, write):
+    assert measure(f"k = cp.asarray([3, 1, 2], 'f4'); {write}; k.get()").doubt
+
+
+def test_assumed_values_answer_scalar_reads(cp, dm):
+    x = cp.ones(1000, "f4")
+    with dm.measure() as m, dm.assume_values(0.0, 255.0, 300):
+        assert (float(x.min()), x.max().item(), x[x > 0].size) == (0.0, 255.0, 300)
+    assert m.doubt is None
+    assert [item.value for item in m.assumptions] == ["0.0", "255.0", "300"]
+    with dm.measure() as m, dm.assume_values(1):
+        x.get()
+    assert m.doubt
+
+
+@pytest.mark.parametrize("name", ["tril_indices", "triu_indices"])
+@pytest.mark.parametrize("arguments", [(5,), (5, 2), (4, -1, 7), (6, 9, 3)])
+def test_triangles_have_numpys_size(cp, name, arguments):
+    assert getattr(cp, name)(*arguments)[0].size == getattr(np, name)(*arguments)[0].size
+
+
+@pytest.mark.parametrize("code", ["sum()", "max()", "argmax()", "sum(axis=1)", "cumsum()"])
+def test_cub_gets_a_workspace_and_not_zero_bytes(measure, code):
+    m = measure(f"y = x.{code}")
+    assert m.basis == "estimated"
+    assert m.peak_low >= m.retained + 512
+
+
+def test_accelerators_stay_on(measure):
+    assert measure("x.T.sum()").peak > 256 * 256 * 4
+
+
+def test_block_reductions_keep_their_buffers(cp, dm):
+    flags = cp.ones(2**24, bool)
+    with dm.measure() as m:
+        flags.any()
+    assert m.peak == 262_656
+
+
+def test_a_generator_is_sized_by_the_card(measure):
+    assert measure("g = cp.random.default_rng(0)").retained == 98_304 * 132
+
+
+def test_sort_matches_the_figure_from_a_real_gpu(cp, dm):
+    """cupy/cupy pull 6392: 5.00 GiB in all, of which 96.03 MiB is scratch."""
+    with dm.measure() as m:
+        x = cp.empty((300, 22, 201, 201), "f4")
+        y = cp.sort(x, axis=1)
+    assert m.peak_low <= 3 * x.nbytes + 96.03 * MiB <= m.peak_high
+    assert (m.peak - 3 * y.nbytes) / MiB == pytest.approx(96.03, abs=0.05)
+
+
+def test_fft_matches_the_figure_from_a_real_gpu(measure):
+    """cupy/cupy issue 5199: 56,000,000 B live, and 16,000,000 B kept by the plan."""
+    code = "a = cp.random.randn(1000, 1000); f = cp.fft.fftn(a)\n"
+    code += "b = cp.fft.ifftn(ndimage.fourier_shift(f, [1, 1]))\n"
+    assert measure(code).retained == 56_000_000
+    assert measure(code + "del a, f, b").retained == 16_000_000
+
+
+@pytest.mark.parametrize("items", [1, 4096, 4097, 10**6, 2**31])
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+def test_every_model_lies_within_its_own_bounds(card, items):
+    for estimate, low, high in (
+        models.cufft(3, items, 8),
+        models.cub_reduce(card, items, 8),
+        models.cub_scan(items, 16),
+        models.cub_histogram(card, items, 1000),
+        models.thrust_radix_sort(items, 4, 8),
+        models.thrust_merge_sort(items, 16, 0),
+    ):
+        assert low <= estimate <= high
+
+
+def test_largest_fit(cp, dm):
+    found = dm.largest_fit(lambda n: cp.ones((n, n), "f4") * 2, within="40 GiB", high=10**6)
+    assert found == math.isqrt(40 * GiB // 8)
+    assert dm.largest_fit(lambda n: np.empty(n), within=8000, device="cpu") == 1000
+    assert dm.largest_fit(lambda n: cp.empty(n), within="1 GiB", high=77) == 77
+    with pytest.raises(ValueError, match="even n=1 does not fit"):
+        dm.largest_fit(lambda n: cp.empty(1000), within=1)
+    with pytest.raises(Undecided, match="n=1 "):
+        dm.largest_fit(lambda n: float(cp.ones(n).sum()), within="1 GiB")
+
+
+def test_the_sweep_bounds_85_percent_and_matches_the_docs(cp):
+    command = [sys.executable, ROOT / "tools" / "sweep.py"]
+    page = subprocess.check_output(command, text=True)
+    bounded, valid = map(int, page.replace("\n", " ").split(" functions with")[0].split()[-4::3])
+    assert valid > 450
+    assert bounded / valid >= 0.85
+    published = (ROOT / "docs" / "coverage.md").read_text()
+    if f"On CuPy {cp.__version__}," in published and np.__version__.startswith("2.4"):
+        assert page == published
+
+
+def compare_gpu(*arguments):
+    command = [sys.executable, "-m", "pytest_devmem", "compare-gpu", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_comparison_finds_a_wrong_figure(tmp_path):
+    """These two figures are arithmetic, and test the tool. They are not from a GPU."""
+    assert len(set(WORKLOADS)) >= 100
+    card = {"name": "none", "memory": 16 * GiB, "multiprocessors": 40, "capability": [7, 5]}
+    figures = {"v + 1": {"peak": 16 * MiB}, "cp.zeros(1000)": {"peak": 1}}
+    path = tmp_path / "figures.json"
+    path.write_text(json.dumps({"version": 1, "cupy": "14", "card": card, "workloads": figures}))
+    done = compare_gpu("--against", path)
+    assert done.returncode == 1, done.stderr
+    assert "WRONG         cp.zeros(1000): real 1, dry 8,192" in done.stdout
+    assert "2 workloads, 1 exact, 1 wrong" in done.stdout
+
+
+def test_no_figures_are_written_without_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    done = compare_gpu("-o", tmp_path / "figures.json")
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "no GPU" in done.stderr
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "tests" / "data" / "gpu").glob("*.json")))
+def test_against_figures_from_a_real_gpu(path):
+    done = compare_gpu("--against", path)
+    assert done.returncode == 0, done.stdout + done.stderr

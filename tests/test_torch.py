@@ -1,0 +1,161 @@
+import importlib.util
+
+import pytest
+
+from pytest_devmem.backends.torch.history import replay
+from pytest_devmem.core.backend import External, ExternalBlock
+from pytest_devmem.core.external import combine
+from pytest_devmem.core.locations import Location
+from pytest_devmem.core.measurement import Usage
+
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+
+
+@needs_torch
+def test_cpu_tensors(run):
+    source = """
+        import threading, torch
+        from torch.utils.checkpoint import checkpoint_sequential
+        nn = torch.nn
+
+        def build(kind):
+            if kind == "mlp":
+                layers = [m for _ in range(8) for m in (nn.Linear(128, 128), nn.GELU())]
+                return nn.Sequential(*layers), torch.randn(2048, 128)
+            layers = [nn.TransformerEncoderLayer(64, 4, 256, batch_first=True) for _ in range(4)]
+            return nn.Sequential(*layers), torch.randn(8, 128, 64)
+
+        def profilers_peak(step):
+            with torch.profiler.profile(profile_memory=True) as profile:
+                step()
+            events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+            return np.cumsum([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).max()
+
+        @pytest.mark.parametrize("kind", ["mlp", "transformer"])
+        def test_passed_against_the_profiler(devmem, kind):
+            model, x = build(kind)
+            def step(forward=model):
+                forward(x).sum().backward()
+                model.zero_grad()
+            step()
+            with devmem.measure() as plain:
+                step()
+            assert plain.peak == pytest.approx(profilers_peak(step), rel=0.01)
+            with devmem.max_peak(0.8 * plain.peak):
+                step(lambda x: checkpoint_sequential(model, 4, x, use_reentrant=False))
+
+        def test_passed_shared_memory_counts_once(devmem):
+            with devmem.measure(device=torch.device("cpu")) as m:
+                a, b = torch.from_numpy(np.empty(1000, "u1")), torch.empty(500, dtype=torch.uint8).numpy()
+            assert m.peak == 1500
+            assert {part.label for part in m.sites[0].parts} == {"empty uint8[1000]", "empty uint8[500]"}
+            assert m.sites[0].file == __file__
+
+        def test_passed_ops(devmem):
+            a, b = torch.ones(3, 5), torch.ones(5, 7)
+            with devmem.profile() as p:
+                a @ b
+            op = p.ops["matmul"]
+            assert (op.occurrences, op.flops, op.bytes_read, op.bytes_written) == (1, 210, 200, 84)
+            assert torch.add in torch.overrides.get_testing_overrides()
+
+        @pytest.mark.max_peak(1000)
+        def test_failed_thread():
+            thread = threading.Thread(target=torch.ones, args=[1000])
+            thread.start(), thread.join()
+
+        KEPT = []
+        @pytest.mark.max_leak(0)
+        def test_failed_leak(): KEPT.append(torch.ones(9))
+
+        @pytest.mark.max_peak("1 GiB", device=torch.device("cuda", 0))
+        def test_skipped_no_gpu(): assert torch.cuda.max_memory_allocated() == 0
+    """
+    result = run(source)
+    result.assert_named_outcomes()
+    assert (
+        "ones float32[9], held by module global test_it.KEPT" in result.messages["test_failed_leak"]
+    )
+
+
+@needs_torch
+def test_fake_tensors_in_a_dry_run(run):
+    source = """
+        import torch, torch.utils.checkpoint
+
+        def test_passed_sizes(devmem):
+            with devmem.measure() as m:
+                x = torch.ones(GiB, device="cuda")
+                y = x[::2] * 2
+                z = torch.ones(100).to("cuda:1")
+                c = cp.empty(GiB, "u1")
+            assert (x.device, y.is_cuda, z.device.index) == (torch.device("cuda", 0), True, 1)
+            assert (m[0].peak, m[1].peak, m[1].transferred) == (7 * GiB, 512, 400)
+            assert (m.basis, m.peak_high) == ("estimated", None)
+
+        def test_passed_training(devmem):
+            with devmem.measure() as m:
+                model = torch.nn.Linear(1024, 1024, bias=False).cuda()
+                optimiser = torch.optim.Adam(model.parameters())
+                model(torch.ones(4, 1024, device="cuda")).sum().backward()
+                optimiser.step()
+            assert m.retained == 4 * 4 * MiB  # the weights, their gradient, and two moments
+
+        def test_passed_autocast_and_checkpoints():
+            layer, x = torch.nn.Linear(8, 8, device="cuda"), torch.ones(8, 8, device="cuda")
+            with torch.autocast("cuda", dtype=torch.bfloat16):
+                y = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)
+            y.sum().backward()
+            assert (y.dtype, layer.weight.grad.is_cuda) == (torch.bfloat16, True)
+
+        def test_passed_cpu_values_are_real(): assert (torch.ones(3) * 2).sum().item() == 6
+
+        @pytest.mark.max_peak("1 GiB")
+        def test_failed_over(): torch.ones(GiB, device="cuda")
+
+        @pytest.mark.max_peak("1 GiB")
+        def test_skipped_scratch_is_unknown(): torch.ones(9, device="cuda")
+
+        @pytest.mark.parametrize("read", ["x.sum().item()", "x.cpu()", "bool(x[0])", "x.nonzero()", "x[x > 0]"])
+        def test_skipped_read(read): eval(read, {"x": torch.tensor([1.0, 2.0], device="cuda")})
+
+        def test_skipped_statistics(): assert torch.cuda.max_memory_allocated() < GiB
+    """
+    run(source, "--devmem-gpus=2", cupy=True).assert_named_outcomes()
+
+
+def test_replaying_the_allocators_history():
+    """The entries are written by hand, in the format of torch.cuda.memory._snapshot()."""
+
+    def entry(action, address, size, line=1):
+        frames = [{"filename": "model.py", "line": line, "name": "forward"}]
+        return {"action": action, "addr": address, "size": size, "frames": frames}
+
+    trace = [
+        entry("alloc", 1, 9999),  # before the window
+        entry("alloc", 2, 1000, line=5),
+        entry("free_requested", 1, 9999),
+        entry("segment_alloc", 3, 2**21),
+        entry("alloc", 3, 1, line=6),
+        entry("free_requested", 2, 1000),
+        entry("alloc", 2, 512, line=7),
+    ]
+    usage = replay("GPU:0", trace, 3)
+    assert (usage.peak, usage.total) == (1536, 2048)
+    assert [block.location.line for block in usage.at_peak] == [5, 6]
+    assert [block.location.line for block in usage.retained] == [6, 7]
+    assert replay("GPU:0", trace, 5) is None
+
+
+def test_two_libraries_on_one_gpu_give_a_range():
+    block = ExternalBlock(Location("model.py", 3), "torch", 300)
+    theirs = External("GPU:0", 300, 300, 1, (block,))
+    alone = combine(None, theirs)
+    assert (alone.basis, alone.peak_low, alone.peak_high, alone.sites[0].line) == (
+        "measured",
+        300,
+        300,
+        3,
+    )
+    both = combine(Usage("GPU:0", "measured", 500, 500, 500), theirs)
+    assert (both.basis, both.peak_low, both.peak_high) == ("estimated", 500, 800)

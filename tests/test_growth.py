@@ -54,9 +54,9 @@ def test_leaks_and_what_holds_them(run):
 
 def test_an_fft_plan_is_cache_and_no_leak(dm, cp):
     x = cp.ones(4321, "c8")
-    with pytest.raises(BudgetExceeded, match=r"not counted: 34.0 KiB of cache \(FFT plans\)"):
-        with dm.max_leak(0):
-            kept = cp.fft.fft(x)
+    message = r"not counted: 34.0 KiB of cache \(FFT plans\)"
+    with pytest.raises(BudgetExceeded, match=message), dm.max_leak(0):
+        kept = cp.fft.fft(x)
     assert kept.size
 
 

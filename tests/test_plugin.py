@@ -173,14 +173,16 @@ def test_which_marker_wins(run, pytester):
         n.split("test_")[-1]: [b["limit"] for b in r["budgets"]] for n, r in result.report().items()
     }
     assert limits == {
-        **{"ini": [600], "module": [500], "base": [400], "class": [300], "function[1]": [200]},
-        **{
-            "function[2]": [100],
-            "opts_out": [],
-            "named": [30],
-            "callable[8]": [23],
-            "applied": [50],
-        },
+        "ini": [600],
+        "module": [500],
+        "base": [400],
+        "class": [300],
+        "function[1]": [200],
+        "function[2]": [100],
+        "opts_out": [],
+        "named": [30],
+        "callable[8]": [23],
+        "applied": [50],
     }
     assert result.ret == 0
 

@@ -87,8 +87,9 @@ def test_transfers_kernels_fusion_and_graphs(dm, cp):
             stream.end_capture()
     found = {name: (op.category, op.is_eager, op.occurrences) for name, op in p.ops.items()}
     assert found == {
-        **{name: ("transfer", True, 1) for name in ("asarray", "get")},
-        **{"mine": ("kernel", True, 1), "both": ("kernel", False, 1)},
+        **dict.fromkeys(("asarray", "get"), ("transfer", True, 1)),
+        "mine": ("kernel", True, 1),
+        "both": ("kernel", False, 1),
         "exp": ("elementwise", False, 1),
     }
     assert p.ops["get"].dma_stall_ps is p.total_host_infeed_enq_duration_ps is None

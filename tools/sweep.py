@@ -92,9 +92,9 @@ def sweep():
         for attribute, function in sorted(vars(module).items()):
             home = getattr(function, "__module__", None) or type(function).__module__
             public = not attribute.startswith("_") and attribute not in SKIPPED
-            if public and callable(function) and not inspect.isclass(function):
-                if home.startswith("cupy"):
-                    found[f"{name}.{attribute}"] = classify(devmem, function, home)
+            is_function = callable(function) and not inspect.isclass(function)
+            if public and is_function and home.startswith("cupy"):
+                found[f"{name}.{attribute}"] = classify(devmem, function, home)
     return found
 
 

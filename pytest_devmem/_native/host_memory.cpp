@@ -42,30 +42,36 @@ std::vector<debug::Overwrite>& overwrites = *new std::vector<debug::Overwrite>; 
 
 uint64_t address_of(const void* data) { return reinterpret_cast<uint64_t>(data); }
 
-bool describe_array(PyObject* object, Operand& operand) {
-  const auto* array = reinterpret_cast<Array*>(object);
-  if (!array->dtype || (array->ndim && !array->dims)) return false;
-  operand.address = address_of(array->data);
-  operand.device = 0;
-  read_dtype(array->dtype, operand.shape);
-  operand.shape.set_dims(array->ndim, [&](int i) { return array->dims[i]; });
+inline bool read_shape(const Array& array, Shape& shape) {
+  if (!array.dtype || (array.ndim && !array.dims)) return false;
+  read_dtype(array.dtype, shape);
+  shape.set_dims(array.ndim, [&](int i) { return array.dims[i]; });
   return true;
 }
 
+bool describe_array(PyObject* object, Operand& operand) {
+  const auto* array = reinterpret_cast<Array*>(object);
+  operand.address = address_of(array->data);
+  operand.device = 0;
+  return read_shape(*array, operand.shape);
+}
+
 // Books new memory. `raw` includes the guards of `modes`.
-void* book(void* raw, size_t size, uint8_t modes, bool zeroed, bool for_newborn) noexcept {
+[[gnu::flatten]] void* book(void* raw, size_t size, uint8_t modes, bool zeroed,
+                            bool for_newborn) noexcept {
   if (!raw) return nullptr;
   char* data = static_cast<char*>(raw) + debug::pad(modes);
   if (modes & debug::kGuard) debug::write_guards(data, size);
   if (modes & debug::kNan && !zeroed) std::memset(data, debug::kNanByte, size);
   Request request{address_of(data), Amount::exactly(size), 0, true, modes};
-  if (PyObject* array = for_newborn && holds_gil() ? NewbornArray::take() : nullptr) {
-    Operand operand;
-    if (describe_array(array, operand) && !operand.address &&
-        std::max<uint64_t>(1, operand.shape.bytes()) == size)
-      request.origin.shape = operand.shape;
+  Thread& thread = this_thread();
+  const bool gil = holds_gil(thread);
+  if (auto* array = reinterpret_cast<Array*>(for_newborn && gil ? NewbornArray::take() : nullptr)) {
+    Shape& shape = request.origin.shape;
+    if (!array->data && read_shape(*array, shape) && std::max<uint64_t>(1, shape.bytes()) != size)
+      shape = {};
   }
-  track_keyed(request);
+  track_keyed(thread, gil, request);
   return data;
 }
 
@@ -107,7 +113,7 @@ void* tracked_realloc(void*, void* data, size_t size) {
 }
 
 // NumPy may pass NULL or a wrong size, and arrays older than the ledger come through here too.
-void tracked_free(void*, void* data, size_t size) {
+[[gnu::flatten]] void tracked_free(void*, void* data, size_t size) {
   if (!ever_debugged.load(std::memory_order_relaxed)) {
     ledger.release_keyed(address_of(data), op_at_free());
   } else if (Block* block = ledger.unkey(address_of(data))) {

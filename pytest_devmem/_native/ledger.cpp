@@ -56,6 +56,7 @@ inline Block* Ledger::add(const Request& request, Op* op) {
   for (Window* window : windows_) window->add(*block, blind_);
   if (op && request.charged) {
     op->unpublished = true;
+    op->allocations++;
     op->device = std::max(op->device, request.device);
     OpUsage& usage = op->usage_on(request.device);
     usage.allocated += request.size.bytes;
@@ -129,7 +130,7 @@ inline void Ledger::publish(Op& op) {
   for (Window* window : windows_) window->add(op);
   for (Recorder* recorder : recorders_) recorder->add(op);
   op.unpublished = false;
-  op.counted = true;
+  op.calls = 0;
   op.flops = op.read = op.written = 0;
   op.stall = 0;
   op.start = op.end;
@@ -137,7 +138,7 @@ inline void Ledger::publish(Op& op) {
   op.usage.clear();
 }
 
-void Ledger::finish(Op& op) {
+[[gnu::noinline]] void Ledger::finish(Op& op) {
   const std::lock_guard guard(lock);
   publish(op);
   op.active = false;

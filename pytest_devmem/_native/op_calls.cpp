@@ -160,11 +160,10 @@ void record_signature(Signature& signature, const Operands& in, const Operands& 
   if (out.size()) signature.output = out[0].shape;
 }
 
-void account(Thread& thread, const Hook& hook, const Place& place, Word a, Word b, Word c, Word d,
-             PyObject* result, bool allocated) {
+[[gnu::noinline]] void account(Thread& thread, const Hook& hook, const Place& place, Word a, Word b,
+                               Word c, Word d, PyObject* result, bool allocated) {
   Op& op = thread.op;
   const bool outermost = thread.depth == 1, recording = ledger.recording();
-  if (hook.cost == Cost::none && !recording) return;
   Operands in, out;
   collect(hook, a, b, c, d, in, out);
   const bool given_out = out.size();
@@ -175,13 +174,14 @@ void account(Thread& thread, const Hook& hook, const Place& place, Word a, Word 
     if (out[i].foreign) ledger.label(out[i].address, out[i].shape);
   if (outermost) {
     if (hook.cost != Cost::none && !view) add_cost(op, hook.cost, in, out);
+    if ((in.size() && in[0].foreign) || (out.size() && out[0].foreign)) thread.repeatable = nullptr;
     if (in.size()) op.device = std::max(op.device, in[0].device);
     if (recording) record_signature(op.signature, in, out);
   }
   if (recording) record_uses(op, hook.cost, place, in, out, view, outermost);
 }
 
-void note_export(Thread& thread, const Hook& hook, PyObject* array) {
+[[gnu::noinline]] void note_export(Thread& thread, const Hook& hook, PyObject* array) {
   Operand operand;
   thread.describing = true;
   const bool known = describe(array, operand);
@@ -215,12 +215,6 @@ PyObject* checked(PyObject* result, PyObject* culprit) {
   return result;
 }
 
-uint64_t allocated_so_far(const Op& op) {
-  uint64_t total = 0;
-  for (const OpUsage& usage : op.usage) total += usage.allocated;
-  return total;
-}
-
 }  // namespace
 
 Word call_hooked(Word a, Word b, Word c, Word d, Hook& hook) {
@@ -239,10 +233,16 @@ Word call_hooked(Word a, Word b, Word c, Word d, Hook& hook) {
   PyObject *timer = nullptr, *token = nullptr;
   if (outermost) {
     thread.state = PyThreadState_Get();
-    thread.frame = top_frame();
-    const Caller caller = find_caller(thread.frame);
+    thread.frame = frame_identity(thread.state);
+    const Caller caller = find_caller(top_frame());
     thread.importing = caller.importing;
-    enter_op(thread, caller, caller.entry ? 0 : name_of(hook, object(a)));
+    // Only a recorder tells the calls of a loop apart, so the others need no lock for each.
+    const bool plain = !caller.entry && !recording && !hook.name_attribute;
+    if (plain && thread.repeatable == &hook && op.unpublished && op.device == place.device)
+      repeat_op(thread, caller);
+    else
+      enter_op(thread, caller, caller.entry ? 0 : name_of(hook, object(a)));
+    thread.repeatable = plain ? &hook : nullptr;
     op.device = std::max(op.device, place.device);
     op.eager = op.eager && hook.eager && !place.capturing;
     if (!thread.fixed_category) op.category = std::max(op.category, hook.category);
@@ -251,16 +251,17 @@ Word call_hooked(Word a, Word b, Word c, Word d, Hook& hook) {
       token = checked(PyObject_CallMethod(timer, "begin", nullptr), timer);
     }
   }
-  const uint64_t allocated = allocated_so_far(op);
+  const uint64_t allocations = op.allocations;
   const int64_t start = hook.listener ? now_ns() : 0;
 
   thread.depth++;
   const Word result = hook.original(a, b, c, d);
   if (recording && outermost) op.end = now_ns();
-  if (hook.returns_status ? static_cast<int>(result) >= 0 : result != 0) {
+  const bool succeeded = hook.returns_status ? static_cast<int>(result) >= 0 : result != 0;
+  if (succeeded && (recording || hook.cost != Cost::none)) {
     thread.describing = true;
     account(thread, hook, place, a, b, c, d, hook.returns_status ? nullptr : object(result),
-            allocated_so_far(op) != allocated);
+            op.allocations != allocations);
     if (token)
       Py_XDECREF(checked(PyObject_CallMethod(timer, "end", "OK", token, op.serial), timer));
     if (hook.listener && recording)
@@ -272,7 +273,7 @@ Word call_hooked(Word a, Word b, Word c, Word d, Hook& hook) {
 
   Py_XDECREF(token);
   Py_XDECREF(timer);
-  if (outermost && !op.composite) ledger.finish(op);
+  if (outermost && !op.composite) recording ? ledger.finish(op) : void(op.active = false);
   return result;
 }
 

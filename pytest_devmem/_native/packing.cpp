@@ -36,14 +36,17 @@ class Occupancy {
     nodes_.resize(2 * leaves_);
   }
 
+  void announce(size_t from, size_t to) {
+    visit(1, 0, leaves_, from, to, [](Node& node, bool covered) { node.asked |= covered; });
+  }
+
   uint64_t place(size_t from, size_t to, uint64_t size) {
     taken_.clear();
     visit(1, 0, leaves_, from, to, [&](Node& node, bool covered) {
       const auto& spans = covered ? node.any : node.all;
-      const size_t before = taken_.size();
       taken_.insert(taken_.end(), spans.begin(), spans.end());
-      if (!spans.empty()) std::inplace_merge(taken_.begin(), taken_.begin() + before, taken_.end());
     });
+    std::sort(taken_.begin(), taken_.end());
     uint64_t top = 0, best = 0, best_gap = UINT64_MAX;
     for (const auto& [low, high] : taken_) {
       if (low >= top + size && low - top < best_gap) best = top, best_gap = low - top;
@@ -51,7 +54,7 @@ class Occupancy {
     }
     const uint64_t offset = best_gap == UINT64_MAX ? top : best;
     visit(1, 0, leaves_, from, to, [&](Node& node, bool covered) {
-      insert(node.any, {offset, offset + size});
+      if (node.asked) insert(node.any, {offset, offset + size});
       if (covered) insert(node.all, {offset, offset + size});
     });
     return offset;
@@ -60,6 +63,7 @@ class Occupancy {
  private:
   struct Node {
     std::vector<Span> all, any;
+    bool asked = false;  // only then is `any` ever read
   };
 
   template <typename Visit>
@@ -91,10 +95,14 @@ std::vector<uint64_t> pack(const std::vector<Interval>& intervals) {
     return std::get<2>(intervals[a]) > std::get<2>(intervals[b]);
   });
   Occupancy occupancy(starts.size());
-  for (const size_t index : order) {
-    const auto& [start, end, size] = intervals[index];
-    if (size) offsets[index] = occupancy.place(moment(start), moment(end), size);
+  std::vector<Span> moments;
+  for (const auto& [start, end, size] : intervals) {
+    moments.emplace_back(moment(start), moment(end));
+    occupancy.announce(moments.back().first, moments.back().second);
   }
+  for (const size_t index : order)
+    if (const uint64_t size = std::get<2>(intervals[index]))
+      offsets[index] = occupancy.place(moments[index].first, moments[index].second, size);
   return offsets;
 }
 

@@ -17,7 +17,7 @@ size_t rebind([[maybe_unused]] nb::bytes prefix, [[maybe_unused]] uintptr_t from
   std::vector<uintptr_t*> slots;
 #ifdef __linux__
   const std::string_view start(prefix.c_str(), prefix.size());
-  auto scan = [&](const dl_phdr_info& library) __attribute__((no_sanitize("address", "thread"))) {
+  auto scan = [&](const dl_phdr_info& library) __attribute__((no_sanitize_address)) {
     if (std::string_view(library.dlpi_name).substr(0, start.size()) != start) return;
     for (int i = 0; i < library.dlpi_phnum; i++) {
       const auto& segment = library.dlpi_phdr[i];

@@ -15,7 +15,7 @@ MemoryEvent Recorder::event(const Block& block, uint64_t tick, bool freed) const
           block.origin};
 }
 
-void Recorder::add(const Block& block, uint64_t tick) {
+[[gnu::noinline]] void Recorder::add(const Block& block, uint64_t tick) {
   if (!wants(block.device) || !block.charged) return;
   live_[block.device] += block.size.bytes;
   extents_[block.address] = {block.size.bytes, block.serial};
@@ -25,7 +25,7 @@ void Recorder::add(const Block& block, uint64_t tick) {
   if (allocation.live > peak.live) peak = allocation;
 }
 
-void Recorder::remove(const Block& block, uint64_t tick) {
+[[gnu::noinline]] void Recorder::remove(const Block& block, uint64_t tick) {
   if (block.serial < first_block || !wants(block.device) || !block.charged) return;
   const auto at = extents_.find(block.address);
   if (at != extents_.end() && at->second.block == block.serial) extents_.erase(at);

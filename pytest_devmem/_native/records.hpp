@@ -126,7 +126,6 @@ struct OpUsage {
 struct Op {
   bool active = false;
   bool unpublished = false;
-  bool counted = false;    // a window or recorder has already seen its start
   bool composite = false;  // a Python function of the library, made of native calls
   bool eager = true;
   Category category = Category::none;
@@ -135,6 +134,8 @@ struct Op {
   SiteId site = 0;
   uint32_t region = 0, thread = 0, stack = 0;
   uint64_t serial = 0, first_block = 0;
+  uint64_t calls = 0;  // that have started since it was last published
+  uint64_t allocations = 0;
   uint64_t flops = 0, read = 0, written = 0;
   int64_t start = 0, end = 0, stall = 0;
   uint64_t first_tick = 0, last_tick = 0;
@@ -155,7 +156,7 @@ struct OpTotals {
 
   void add_call(const Op& op) {
     category = std::max(category, op.category);
-    occurrences += !op.counted;
+    occurrences += op.calls;
     flops += op.flops;
     read += op.read;
     written += op.written;

@@ -84,7 +84,7 @@ std::string utf8(PyObject* text) {
   return result;
 }
 
-void classify(CodeInfo& info) {
+[[gnu::noinline]] void classify(CodeInfo& info) {
   const PathRule* best = nullptr;
   for (const PathRule& rule : tables.rules)
     if (info.file.compare(0, rule.prefix.size(), rule.prefix) == 0 &&
@@ -104,7 +104,7 @@ void classify(CodeInfo& info) {
   if (!named) info.role = Role::skipped;
 }
 
-CodeInfo& make_info(PyCodeObject* code) {
+[[gnu::noinline]] CodeInfo& make_info(PyCodeObject* code) {
   const KeepError keep;
   auto* info = new CodeInfo;
   info->file = utf8(code->co_filename);
@@ -135,7 +135,7 @@ PyFrameObject* back_of(PyFrameObject* frame) {
   return back;
 }
 
-SiteId make_site(PyCodeObject* code, const CodeInfo& info, int offset) {
+[[gnu::noinline]] SiteId make_site(PyCodeObject* code, const CodeInfo& info, int offset) {
   Site site{info.file, info.function};
 #if PY_VERSION_HEX >= 0x030B0000
   PyCode_Addr2Location(code, offset, &site.line, &site.column, &site.end_line, &site.end_column);
@@ -184,7 +184,7 @@ PyFrameObject* top_frame() {
   return PyEval_GetFrame();
 }
 
-Caller find_caller(PyFrameObject* frame) {
+[[gnu::noinline]] Caller find_caller(PyFrameObject* frame) {
   Caller caller;
   for (; frame; frame = back_of(frame)) {
     PyCodeObject* code = code_of(frame);
@@ -236,7 +236,7 @@ uint32_t stack_of(PyFrameObject* frame) {
 
 const std::vector<SiteId>& stack(uint32_t id) { return tables.stacks.at(id); }
 
-NameId intern_name(std::string_view raw) {
+[[gnu::noinline]] NameId intern_name(std::string_view raw) {
   std::string spelling(raw);
   if (const auto at = tables.name_ids.find(spelling); at != tables.name_ids.end())
     return at->second;
@@ -256,7 +256,7 @@ NameId intern_name(PyObject* text, std::string_view suffix) {
   return intern_name((data ? std::string(data, size) : "kernel").append(suffix));
 }
 
-NameId name_for_site(SiteId id) { return intern_name("@" + std::to_string(id)); }
+[[gnu::noinline]] NameId name_for_site(SiteId id) { return intern_name("@" + std::to_string(id)); }
 
 const std::string& name_text(NameId id) { return tables.names.at(id); }
 

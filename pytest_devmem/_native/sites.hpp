@@ -25,7 +25,7 @@ enum class Role : uint8_t {
 
 struct Caller {
   SiteId site = 0;
-  uint32_t instruction = 0;  // finer than the site: dropping a result has its call's position
+  uint32_t instruction = 0;        // finer than the site: dropping a result has its call's position
   PyFrameObject* user = nullptr;   // borrowed, as is `entry`
   PyFrameObject* entry = nullptr;  // the library function that the user's line called
   NameId entry_name = 0;
@@ -37,6 +37,17 @@ void init_sites();
 
 // Files whose name starts with `prefix` get this role. The longest prefix wins.
 void add_path_rule(std::string prefix, Role role, Category category);
+
+// Tells whether the same frame is still on top, without making an object of it.
+inline const void* frame_identity(const PyThreadState* state) {
+#if PY_VERSION_HEX >= 0x030D0000
+  return state->current_frame;
+#elif PY_VERSION_HEX >= 0x030B0000
+  return state->cframe->current_frame;
+#else
+  return state->frame;
+#endif
+}
 
 PyFrameObject* top_frame();
 Caller find_caller(PyFrameObject* top);

@@ -18,7 +18,7 @@ struct Reaper {
   }
 };
 
-Thread& make_thread() {
+[[gnu::noinline]] Thread& make_thread() {
   current = new Thread;
   current->op.thread = ++thread_count;
   ledger.enrol(current->op);
@@ -26,25 +26,17 @@ Thread& make_thread() {
   return *current;
 }
 
-inline bool holds_gil(const Thread& thread) {
-  PyThreadState* state = PyThreadState_GetUnchecked();
-  return state &&
-         ((thread.depth && state == thread.state) || state == PyGILState_GetThisThreadState());
-}
-
 // Runs `action` with the op it belongs to. Outside a hooked call that op is started here.
 template <typename Action>
-inline auto attributed(Origin& origin, bool& charged, Action action) {
-  Thread& thread = this_thread();
+inline auto attributed(Thread& thread, bool gil, Origin& origin, bool& charged, Action action) {
   Op& op = thread.op;
   if (!ledger.watched()) return action(nullptr);
-  const bool gil = holds_gil(thread);
   if (thread.depth) {
     origin.op = op.name;
     origin.site = op.site;
     charged = !thread.importing;
-    if (PyFrameObject* frame = gil ? top_frame() : thread.frame; frame != thread.frame) {
-      const Caller caller = find_caller(frame);
+    if (gil && frame_identity(thread.state) != thread.frame) {
+      const Caller caller = find_caller(top_frame());
       origin.site = caller.site;
       charged = charged && !caller.importing;
     }
@@ -66,18 +58,23 @@ inline auto attributed(Origin& origin, bool& charged, Action action) {
 
 Thread& this_thread() { return current ? *current : make_thread(); }
 
-bool holds_gil() { return holds_gil(this_thread()); }
+bool holds_gil(const Thread& thread) {
+  PyThreadState* state = PyThreadState_GetUnchecked();
+  return state &&
+         ((thread.depth && state == thread.state) || state == PyGILState_GetThisThreadState());
+}
 
-void enter_op(Thread& thread, const Caller& caller, NameId name) {
+[[gnu::noinline]] void enter_op(Thread& thread, const Caller& caller, NameId name) {
   Op& op = thread.op;
   const bool resumed = caller.entry && !first_visit(caller.entry);
   if (resumed && op.active && op.site == caller.site && op.name == caller.entry_name &&
       op.unpublished)
     return;
-  if (op.active) ledger.finish(op);
+  if (op.unpublished) ledger.finish(op);
+  thread.repeatable = nullptr;
   op.active = true;
   op.unpublished = !caller.importing;
-  op.counted = resumed;
+  op.calls = !resumed;
   op.composite = caller.entry;
   op.eager = true;
   op.category = caller.entry_category;
@@ -99,13 +96,23 @@ void enter_op(Thread& thread, const Caller& caller, NameId name) {
   }
 }
 
+void repeat_op(Thread& thread, const Caller& caller) {
+  Op& op = thread.op;
+  op.active = true;
+  op.calls++;
+  op.site = caller.site;
+  op.serial = ++op_count;
+  for (OpUsage& usage : op.usage) usage.level.live = {};
+}
+
 Block* track(Request& request) {
-  return attributed(request.origin, request.charged,
+  Thread& thread = this_thread();
+  return attributed(thread, holds_gil(thread), request.origin, request.charged,
                     [&](Op* op) { return ledger.allocate(request, op); });
 }
 
-void track_keyed(Request& request) {
-  attributed(request.origin, request.charged, [&](Op* op) {
+void track_keyed(Thread& thread, bool gil, Request& request) {
+  attributed(thread, gil, request.origin, request.charged, [&](Op* op) {
     ledger.allocate_keyed(request, op);
     return true;
   });
@@ -118,7 +125,8 @@ Op* op_at_free() {
   if (!thread->op.active || !holds_gil(*thread)) return nullptr;
   // Nothing tells us when a composite returns, except that the user's frame moves on.
   const Caller caller = find_caller(top_frame());
-  if (caller.site == thread->op.site && caller.instruction == thread->instruction) return &thread->op;
+  if (caller.site == thread->op.site && caller.instruction == thread->instruction)
+    return &thread->op;
   ledger.finish(thread->op);
   return nullptr;
 }
@@ -127,7 +135,8 @@ void track_transfer(Device device, uint64_t bytes, uint64_t from, uint64_t to, i
   ledger.transfer(device, bytes);
   Origin origin;
   bool charged = true;
-  attributed(origin, charged, [&](Op* op) {
+  Thread& thread = this_thread();
+  attributed(thread, holds_gil(thread), origin, charged, [&](Op* op) {
     if (!op) return false;
     op->device = std::max(op->device, device);
     op->stall += stall;

@@ -17,7 +17,8 @@ struct Thread {
   int depth = 0;  // of hooked native calls
   // Of the outermost hooked call. Only compared, never followed.
   PyThreadState* state = nullptr;
-  PyFrameObject* frame = nullptr;
+  const void* frame = nullptr;
+  const void* repeatable = nullptr;  // the hook whose next call may join the last one
   uint32_t instruction = 0;
   bool importing = false;
   bool describing = false;  // our own look at an array is no op
@@ -28,14 +29,17 @@ struct Thread {
 };
 
 Thread& this_thread();
-bool holds_gil();
+bool holds_gil(const Thread& thread);
 
 // Starts the op that `caller` is in, or goes on with it. `name` is used outside composites.
 void enter_op(Thread& thread, const Caller& caller, NameId name);
 
+// Starts another call of the op that has just ended. Their totals are published together.
+void repeat_op(Thread& thread, const Caller& caller);
+
 // Fills in the request's site and op, and books it. Works without the GIL.
 Block* track(Request& request);
-void track_keyed(Request& request);
+void track_keyed(Thread& thread, bool gil, Request& request);
 
 // The op that a free on this thread happens inside, or null. Works without the GIL.
 Op* op_at_free();

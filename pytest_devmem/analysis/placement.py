@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from pytest_devmem.analysis.trace import (
@@ -92,31 +92,37 @@ def why_pinned(buffer: Buffer) -> str | None:
         return "a graph depends on it"
     if flags & EXPORTED:
         return "its address was exported"
-    if len({use.stream for use in buffer.uses} - {None}) > 1:
-        return "another stream depends on it"
-    if any(use.flags & RESULT and use.step != buffer.step for use in buffer.uses):
-        return "it is an output that aliases an operand"
+    home = None
+    for _, step, flags, stream in buffer.uses:
+        if stream is not None and stream != (home := stream if home is None else home):
+            return "another stream depends on it"
+        if flags & RESULT and step != buffer.step:
+            return "it is an output that aliases an operand"
     return None
 
 
-def _idle_spans(trace: Trace, buffer: Buffer) -> Iterator[Move]:
-    steps = [trace.steps[i] for i in {buffer.step, *(use.step for use in buffer.uses)} if i >= 0]
-    steps.sort(key=lambda step: step.first)
-    loose = [use.tick for use in buffer.uses if use.step < 0]
-    busy_until = buffer.start
-    for step, following in zip(steps, [*steps[1:], None], strict=False):
-        busy_until = max(busy_until, step.last)
-        until = following.first if following else buffer.end
-        if busy_until + 1 < until and not any(busy_until < tick < until for tick in loose):
-            yield Move(buffer, busy_until + 1, until, step, following)
+def _idle_spans(trace: Trace, buffer: Buffer, over: list[int]) -> list[Move]:
+    """Between its uses, where the device is too full at some point."""
+    if buffer.step < 0:
+        return []
+    spans, last = [], trace.steps[buffer.step]
+    idle_from = max(buffer.start, last.last) + 1
+    for tick, index, _, _ in buffer.uses:
+        step = trace.steps[index]
+        if index >= 0 and step.first > idle_from and over[step.first] > over[idle_from]:
+            spans.append(Move(buffer, idle_from, step.first, last, step))
+        if index >= 0:
+            tick, last = max(tick, step.last), step
+        idle_from = max(idle_from, tick + 1)
+    if idle_from < buffer.end and over[buffer.end] > over[idle_from]:
+        spans.append(Move(buffer, idle_from, buffer.end, last, None))
+    return spans
 
 
 def plan(trace: Trace, capacity: int) -> Plan:
     """Sweeps through time. Whenever the device is too full, evicts what is needed last."""
     levels = trace.levels()
-    over = [0]  # how many ticks so far were over capacity
-    for level in levels:
-        over.append(over[-1] + (level > capacity))
+    over = [0, *accumulate(level > capacity for level in levels)]  # ticks so far that were over
     spans, pinned = [], []
     for buffer in trace.buffers:
         if over[buffer.end] == over[buffer.start]:
@@ -124,7 +130,7 @@ def plan(trace: Trace, capacity: int) -> Plan:
         if reason := why_pinned(buffer):
             pinned.append(Pinned(buffer, reason))
         else:
-            spans += [s for s in _idle_spans(trace, buffer) if over[s.prefetch] > over[s.evict]]
+            spans += _idle_spans(trace, buffer, over)
     spans.sort(key=lambda span: span.evict)
 
     moves: list[Move] = []

@@ -3,7 +3,6 @@
 import math
 import numbers
 import re
-from fractions import Fraction
 
 _PREFIXES = "kmgtp"
 _UNITS = (
@@ -56,8 +55,10 @@ def _parse_text(text: str) -> int:
         raise ValueError(
             f"size {text!r} has an unknown unit: use B, kB, MB, GB, TB, KiB, MiB, GiB or TiB"
         )
-    digits = number.replace(",", "").replace("_", "")
-    return int(Fraction(digits + (match["exponent"] or "")) * _UNITS[unit])
+    # In integers: as floats, 4.35 GB would come out a byte short.
+    whole, _, decimals = number.replace(",", "").replace("_", "").partition(".")
+    power = int((match["exponent"] or "e0")[1:]) - len(decimals)
+    return int(int(whole + decimals) * _UNITS[unit] * 10 ** max(power, 0) // 10 ** max(-power, 0))
 
 
 def parse_count(count: object) -> int:

@@ -1,5 +1,6 @@
 """Windows: from the ledger's rows to a Measurement."""
 
+import functools
 import gc
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, final
@@ -34,7 +35,7 @@ _IDLE = Usage(CPU)
 def gpus_used() -> tuple[str, ...]:
     """The GPUs that the current test has allocated on, fixtures included."""
     mask = _native.exchange_touched(True, 0)
-    return tuple(NAMES[n] for n in range(1, mask.bit_length()) if mask >> n & 1)
+    return tuple(NAMES[n] for n in range(1, mask.bit_length()) if mask >> n & 1) if mask > 1 else ()
 
 
 @final
@@ -83,6 +84,12 @@ class Window:
         late = (backend.watch() for backend in tracker.active[self._backends :])
         reports = [item for watch in (*self._watches, *late) if watch for item in watch()]
 
+        if (
+            not (rows or reports or default or found or knowledge.simulation or tracker.broken)
+            and not gpus_used()
+        ):
+            return _nothing(self.label)
+
         usages = {NAMES[row[0]]: _usage(row) for row in rows if row[3] or row[5][0] or row[10]}
         for item in reports:
             if isinstance(item, External):
@@ -103,6 +110,12 @@ class Window:
             (*tracker.broken, *(item for item in reports if isinstance(item, Unseen))),
             found,
         )
+
+
+@functools.lru_cache(maxsize=8)
+def _nothing(label: str) -> Measurement:
+    """Most tests of most suites allocate no array."""
+    return Measurement((_IDLE,), (CPU,), _IDLE, label)
 
 
 def _basis(device: str, estimated: bool) -> Basis:

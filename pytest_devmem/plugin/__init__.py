@@ -86,8 +86,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     """Fixtures are ready by now, and may have added a marker."""
     __tracebackhide__ = True
-    runner = item.config.pluginmanager.get_plugin(_RUNNER)
-    if runner or marks.has_own_marker(item):
+    if marks.has_marker(item):
         _runner(item.config).after_setup(item)
 
 

@@ -2,7 +2,8 @@
 
 import gc
 import sys
-from typing import TYPE_CHECKING, NoReturn, final
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, NoReturn, final
 
 import pytest
 
@@ -32,7 +33,7 @@ class Attempt:
     declared: list[markers.Declaration] = []  # noqa: RUF012
     debug: frozenset[str] = frozenset()
     marks_seen = -1
-    called = False
+    measured = called = False
     decided = 0  # how many of the blocks' verdicts the call phase answered for
     measurement: Measurement | None = None
     profile: "Profile | None" = None
@@ -54,20 +55,18 @@ class Attempt:
         raise skip(str(error))
 
     @property
-    def measured(self) -> bool:
-        return bool(self._options.measures_all or self.declared or self.uses_fixture or self.debug)
-
-    @property
     def _budgeted(self) -> bool:
         options = self._options
         return bool(self.declared or self.uses_fixture or options.save or options.compare)
 
     @property
     def wants_setup(self) -> bool:
-        return any(declaration.include_setup for declaration in self.declared)
+        return bool(self.declared) and any(
+            declaration.include_setup for declaration in self.declared
+        )
 
     def count_marks(self) -> int:
-        return sum(mark.name in HELP for mark in self.item.own_markers)
+        return len([mark for mark in self.item.own_markers if mark.name in HELP])
 
     def declare(self) -> None:
         """Reads the markers, and chooses the allocator."""
@@ -84,7 +83,11 @@ class Attempt:
         self.choose_allocator()
 
     def choose_allocator(self) -> None:
-        if not self.measured:
+        wanted = self._options.measures_all or self.declared or self.uses_fixture or self.debug
+        self.measured = bool(wanted)
+        if not (
+            self.declared or self.uses_fixture or self.debug or (wanted and self._options.allocator)
+        ):
             return
         asked = self.uses_fixture or any(
             d.from_marker and not d.budget.opts_out for d in self.declared
@@ -132,6 +135,9 @@ class Attempt:
         if self._session:
             self.profile, self._session = self._session.collect_data(), None
         # A failure's traceback keeps everything alive, so its leaks are not judged.
+        if not self.declared:
+            self.measurement = window.close(self._default_device())
+            return self.measurement
         declared = [d for d in self.declared if not (failed and d.budget.kind == "max_leak")]
         leaky = {d.include_setup for d in declared if d.budget.kind == "max_leak"}
         device = self._default_device()
@@ -140,7 +146,7 @@ class Attempt:
         whole = outer.close(device, leaks=True in leaky) if outer else call
         if outer:
             self.journal.windows.append(whole)
-        for declaration, name in markers.winners(declared, call) if declared else ():
+        for declaration, name in markers.winners(declared, call):
             verdict = judge(declaration.budget, whole if declaration.include_setup else call, name)
             profile = None if declaration.include_setup and outer else self.profile
             self.verdicts.append(self.journal.with_advice(verdict, profile))
@@ -148,8 +154,9 @@ class Attempt:
 
     def _default_device(self) -> str | None:
         """A test with no budget runs on, even if the suite's device is absent."""
+        device = self._options.device
         try:
-            return self._options.device if tracker.expand(self._options.device or "CPU:0") else None
+            return device if device and tracker.expand(device) else None
         except AbsentDevice:
             return None
 
@@ -157,6 +164,30 @@ class Attempt:
         """Closes what a failed setup or an interrupt left open."""
         if self._session:
             self._session.collect_data()
-        for window in filter(None, (self.window, self.setup_window)):
-            window.close()
+        for window in (self.window, self.setup_window):
+            if window:
+                window.close()
         self._session = self.window = self.setup_window = None
+
+
+@final
+class SetupWindow:
+    """Opens the window of `include_setup`. It is a plugin only while such a test runs."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        attempt = self._attempt
+        if fixturedef.scope == "function" and not (attempt.setup_window or attempt.called):
+            attempt.open_setup()
+        window = attempt.setup_window
+        if fixturedef.scope == "function" or window is None or attempt.called:
+            return (yield)
+        window.native.pause()  # only the first test to use a wider fixture would pay for it
+        try:
+            return (yield)
+        finally:
+            window.native.resume()

@@ -10,7 +10,7 @@ from pytest_devmem.core.budgets import Budget, make_budget
 from pytest_devmem.core.devices import CPU, EACH_GPU
 from pytest_devmem.core.measurement import Measurement
 from pytest_devmem.core.tracking import tracker
-from pytest_devmem.plugin.marks import HELP, MISPLACED
+from pytest_devmem.plugin.marks import MISPLACED, has_marker
 from pytest_devmem.plugin.options import DEBUG_MODES, Options, parse_debug
 
 _KEYWORDS = {
@@ -89,7 +89,9 @@ def _declare(mark: pytest.Mark, level: int) -> Declaration:
 def declarations(item: pytest.Item, options: Options) -> list[Declaration]:
     """Closest first, less those that a closer one hides on every device."""
     found: list[Declaration] = []
-    levels = list(_levels(item)) if any(m.name in HELP for m in item.iter_markers()) else []
+    levels = list(_levels(item)) if has_marker(item) else []
+    if not levels and options.max_peak is None:
+        return found
     for level, marks in enumerate(levels):
         here = [_declare(mark, level) for mark in marks if mark.name in _KEYWORDS]
         keys = [(d.budget.kind, d.budget.device, d.budget.op) for d in here]
@@ -157,7 +159,7 @@ def winners(declared: list[Declaration], measurement: Measurement) -> list[tuple
 
 
 def debug_modes(item: pytest.Item, options: Options) -> frozenset[str]:
-    if "devmem_debug" not in item.keywords:
+    if not has_marker(item):
         return options.debug
     marks = (m for level in _levels(item) for m in level if m.name == "devmem_debug")
     mark = next(marks, None)

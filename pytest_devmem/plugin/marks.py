@@ -20,14 +20,21 @@ HELP = {
 MISPLACED = "_function_as_limit"
 
 
+def has_own_marker(node: Any) -> bool:
+    for mark in node.own_markers:  # noqa: SIM110 (it runs for every test of every suite)
+        if mark.name in HELP:
+            return True
+    return False
+
+
+def has_marker(node: Any) -> bool:
+    while node and not has_own_marker(node):
+        node = node.parent
+    return node is not None
+
+
 def asks_for_us(item: pytest.Item) -> bool:
-    if "devmem" in getattr(item, "fixturenames", ()):
-        return True
-    return any(mark.name in HELP for node in item.listchain() for mark in node.own_markers)
-
-
-def has_own_marker(item: pytest.Item) -> bool:
-    return any(mark.name in HELP for mark in item.own_markers)
+    return "devmem" in getattr(item, "fixturenames", ()) or has_marker(item)
 
 
 @final

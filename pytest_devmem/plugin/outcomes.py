@@ -1,6 +1,6 @@
 """How verdicts and a test's own exception make one outcome."""
 
-import unittest
+import sys
 from collections.abc import Sequence
 
 import pytest
@@ -13,7 +13,6 @@ from pytest_devmem.core.errors import BudgetExceeded, EndlessRead, Undecided, Un
 from pytest_devmem.core.knowledge import knowledge
 
 ABORTS = (KeyboardInterrupt, pytest.exit.Exception)
-_SKIPS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 _EXPECTED_AN_ERROR = ("DID NOT RAISE", "DID NOT WARN", " not raised", " not triggered")
 
 
@@ -28,6 +27,11 @@ def skip(reason: str) -> BaseException:
     return pytest.skip.Exception(reason, _use_item_location=True)
 
 
+def _is_skip(error: BaseException | None) -> bool:
+    of_unittest = getattr(sys.modules.get("unittest"), "SkipTest", pytest.skip.Exception)
+    return isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception, of_unittest))
+
+
 def raise_at(item: pytest.Item, error: BaseException) -> None:
     """Raises as if from the test's first line, so that the report shows the test and not us."""
     __tracebackhide__ = True
@@ -40,7 +44,7 @@ def is_artefact(error: BaseException) -> bool:
     """Could a real run have gone on, where this one raised?"""
     if isinstance(error, Undecided):
         return True
-    if isinstance(error, (BudgetExceeded, Unmeasured, SetupError, *ABORTS, *_SKIPS)):
+    if isinstance(error, (BudgetExceeded, Unmeasured, SetupError, *ABORTS)) or _is_skip(error):
         return False
     if knowledge.trusting:
         return isinstance(error, EndlessRead)
@@ -52,7 +56,7 @@ def conclude(
     own: BaseException | None, failed: list[Verdict], verdicts: Sequence[Verdict]
 ) -> BaseException | None:
     """What the call phase raises: the verdict table of the dry run, which a real run fits too."""
-    yields = isinstance(own, _SKIPS) and failed and knowledge.simulation and not knowledge.trusting
+    yields = failed and _is_skip(own) and knowledge.simulation and not knowledge.trusting
     if own is not None and not yields and not is_artefact(own):
         return own
     if failed:

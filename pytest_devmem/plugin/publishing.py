@@ -12,8 +12,6 @@ from pytest_devmem.reports.records import Record, shown_devices, test_record
 if TYPE_CHECKING:
     from pytest_devmem.analysis.advice.finding import Advice
 
-__all__ = ["Record", "advice_records", "publish"]
-
 _PREFIX = "devmem."
 
 
@@ -47,7 +45,7 @@ def publish(attempt: Attempt) -> Record:
     if notes:
         record["notes"] = [*record.get("notes", ()), *notes]
 
-    if item.config.getoption("xmlpath", None):
+    if getattr(item.config.option, "xmlpath", None):
         # A rerun uses the same item, so the last attempt's properties are still there.
         kept = [pair for pair in item.user_properties if not str(pair[0]).startswith(_PREFIX)]
         item.user_properties[:] = [*kept, *_properties(record)]

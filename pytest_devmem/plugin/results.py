@@ -36,6 +36,7 @@ class Results:
         self._notes: dict[str, None] = {}
         self._errors: list[str] = []
         self._announced = False
+        self.pending: Record | None = None  # for the teardown report of the test that just ran
         self.baselines: Baselines | None = None
         set_root(str(config.rootpath))
         try:
@@ -72,24 +73,23 @@ class Results:
         quiet = self._announced or self._config.option.verbose < 0
         return [] if quiet else [f"devmem: {summary()}"]
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        record = getattr(report, "devmem", None)
-        if record and "notes" in record:
-            self._notes.update(dict.fromkeys(record["notes"]))
-        if not self._keeps:
+    @pytest.hookimpl(tryfirst=True)  # before xdist sends the report
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.outcome == "rerun":
+            self._outcomes.pop(report.nodeid, None)
+        elif report.outcome != "passed" or hasattr(report, "wasxfail"):
+            counts = report.failed or not hasattr(report, "context")  # that marks a subtest
+            if counts and self._outcomes.get(report.nodeid) not in ("failed", "error"):
+                self._outcomes[report.nodeid] = _outcome(report)
+        if report.when != "teardown":
             return
-        nodeid = report.nodeid
-        if report.when == "setup":
-            self._outcomes[nodeid] = "passed"
-        is_subtest = hasattr(report, "context")
-        if report.outcome != "passed" or hasattr(report, "wasxfail"):
-            counts = report.failed or not is_subtest
-            if counts and self._outcomes.get(nodeid) not in ("failed", "error"):
-                self._outcomes[nodeid] = _outcome(report)
-        if report.when == "teardown":
-            outcome = self._outcomes.pop(nodeid, "passed")
-            if record:
-                record["outcome"] = outcome
+        if self.pending:
+            report.devmem, self.pending = self.pending, None
+        outcome = self._outcomes.pop(report.nodeid, "passed")
+        if record := getattr(report, "devmem", None):
+            record["outcome"] = outcome
+            self._notes.update(dict.fromkeys(record.get("notes", ())))
+            if self._keeps:
                 self._records[record["nodeid"]] = record
 
     @pytest.hookimpl(trylast=True)

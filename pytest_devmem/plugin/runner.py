@@ -1,12 +1,11 @@
 """The hooks around each test. They are registered only in a run that measures something."""
 
 from collections.abc import Generator
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import pytest
 
 from pytest_devmem import _native
-from pytest_devmem.api.facade import Devmem
 from pytest_devmem.api.journal import failure, warn_if_idle
 from pytest_devmem.backends import builtin_backends
 from pytest_devmem.core import explain
@@ -16,10 +15,14 @@ from pytest_devmem.core.knowledge import knowledge
 from pytest_devmem.core.measurement import Measurement
 from pytest_devmem.core.tracking import tracker
 from pytest_devmem.plugin import findings, fixture_memory, options, outcomes, publishing
-from pytest_devmem.plugin.attempt import Attempt
+from pytest_devmem.plugin.attempt import Attempt, SetupWindow
 from pytest_devmem.plugin.dry_run import inherited_doubt
 
+if TYPE_CHECKING:
+    from pytest_devmem.api.facade import Devmem
+
 _DEFAULTS = Settings()
+_SETUP_WINDOW = "devmem-setup-window"
 
 
 @final
@@ -34,7 +37,6 @@ class Runner:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._options = config, config.stash[options.KEY]
         self._attempt: Attempt | None = None
-        self._record: publishing.Record | None = None
         self._results: Any = config.pluginmanager.get_plugin("devmem-results")
         self.in_call = False
         config.pluginmanager.register(_BuiltIn(), "devmem-backends")
@@ -46,7 +48,9 @@ class Runner:
             self._attempt = Attempt(item, self._options)
         return self._attempt
 
-    def facade(self, item: pytest.Item) -> Devmem:
+    def facade(self, item: pytest.Item) -> "Devmem":
+        from pytest_devmem.api.facade import Devmem
+
         attempt = self._attempt_at(item)
         if not attempt.uses_fixture:  # asked for by name, while the test runs
             attempt.uses_fixture = True
@@ -61,23 +65,8 @@ class Runner:
         _native.exchange_touched(False, 0)
         self._attempt = Attempt(item, self._options)
         self._attempt.declare()
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
-        __tracebackhide__ = True
-        attempt = self._attempt
-        if attempt is None or not attempt.wants_setup or attempt.measurement:
-            return (yield)
-        if fixturedef.scope == "function" and not (attempt.setup_window or attempt.window):
-            attempt.open_setup()
-        window = attempt.setup_window
-        if fixturedef.scope == "function" or window is None or attempt.window:
-            return (yield)
-        window.native.pause()  # only the first test to use a wider fixture would pay for it
-        try:
-            return (yield)
-        finally:
-            window.native.resume()
+        if self._attempt.wants_setup:
+            self._config.pluginmanager.register(SetupWindow(self._attempt), _SETUP_WINDOW)
 
     def after_setup(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
@@ -102,7 +91,9 @@ class Runner:
         __tracebackhide__ = True
         attempt = self._attempt_at(item)
         attempt.called = True
-        before = findings.driver_and_pools() if self._results.shows_figures else {}
+        before = (
+            findings.driver_and_pools() if self._results.shows_figures and tracker.active else {}
+        )
         if attempt.measured:
             attempt.open()
         raised: BaseException | None = None
@@ -144,6 +135,10 @@ class Runner:
                 )
             self._use(attempt, measurement, before)
         knowledge.poll()
+        if not (
+            own or attempt.verdicts or attempt.uses_fixture or attempt.debug or knowledge.doubt
+        ):
+            return None
         failed = [verdict for verdict in attempt.verdicts if verdict.fails] + journal.unraised
         attempt.decided = len(journal.verdicts)
         outcome = outcomes.conclude(own, failed, [*attempt.verdicts, *journal.verdicts])
@@ -191,6 +186,8 @@ class Runner:
         __tracebackhide__ = True
         attempt = self._attempt_at(item)
         attempt.abandon()
+        if attempt.declared and self._config.pluginmanager.has_plugin(_SETUP_WINDOW):
+            self._config.pluginmanager.unregister(name=_SETUP_WINDOW)
         try:
             yield
             # A block in a fixture ends here.
@@ -203,14 +200,7 @@ class Runner:
             self._attempt = None
             if tracker.settings != _DEFAULTS:
                 tracker.configure(_DEFAULTS)
-            self._record = publishing.publish(attempt) if attempt.measured else None
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
-        report = yield
-        if self._record is not None:
-            report.devmem, self._record = self._record, None
-        return report
+            self._results.pending = publishing.publish(attempt) if attempt.measured else None
 
     def pytest_sessionfinish(self) -> None:
         if self._attempt:

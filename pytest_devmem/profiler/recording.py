@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, NamedTuple, final
+from typing import TYPE_CHECKING, Any, NamedTuple, final
 
 from pytest_devmem import _native
 from pytest_devmem.analysis.trace import Buffer, Step, Trace, Use
@@ -195,14 +195,15 @@ class Recording:
             (tuple(filter(None, map(array_type, row[6]))), array_type(row[7]), row[5])
             for row in self._rows
         ]
+        new: Any = tuple.__new__  # half the cost of a NamedTuple's own constructor
         steps = [
-            Step(*heads[kind], first - base, last - base, frames(stack), *tails[kind], thread)
-            for _, kind, _, _, first, last, thread, stack in ops
+            new(Step, (*heads[k], first - base, last - base, frames(stack), *tails[k], thread))
+            for _, k, _, _, first, last, thread, stack in ops
         ]
         index = {row[0]: position for position, row in enumerate(ops)}
         uses: defaultdict[int, list[Use]] = defaultdict(list)
         for block, serial, tick, stream, flags in use_rows:
-            uses[block].append(Use(tick - base, index.get(serial, -1), flags, stream))
+            uses[block].append(new(Use, (tick - base, index.get(serial, -1), flags, stream)))
         ends = {row[4]: row[0] - base for row in events if row[3]}
         buffers = [
             Buffer(

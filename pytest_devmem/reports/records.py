@@ -1,9 +1,10 @@
 """A test's result as plain data: the entry of the JSON report, which also travels through xdist."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pytest_devmem.core.budgets import Verdict
+from pytest_devmem.core.devices import CPU
 from pytest_devmem.core.locations import short_path
 from pytest_devmem.core.measurement import Measurement, Site, Usage
 from pytest_devmem.core.text import printable
@@ -61,7 +62,13 @@ def usage_record(usage: Usage) -> Record:
     return record
 
 
-def _devices(measurement: Measurement, also: Iterable[str] = ()) -> Record:
+_IDLE = Usage(CPU)
+_IDLE_DEVICES = {CPU: usage_record(_IDLE)}  # shared by all the tests that allocate nothing
+
+
+def _devices(measurement: Measurement, also: Sequence[str] = ()) -> Record:
+    if measurement.usages == (_IDLE,) and not also:
+        return _IDLE_DEVICES
     used = (usage.device for usage in measurement.usages if usage.allocations)
     names = dict.fromkeys((*measurement.judged, *also, *used))
     return {name: usage_record(measurement.on(name)) for name in names}
@@ -97,7 +104,7 @@ def test_record(
         "outcome": "passed",
         "budgets": [verdict_record(verdict, True) for verdict in declared]
         + [verdict_record(verdict, False) for verdict in blocks],
-        "devices": _devices(measurement, (v.device for v in declared)) if measurement else {},
+        "devices": _devices(measurement, [v.device for v in declared]) if measurement else {},
         "windows": [{"label": window.label, "devices": _devices(window)} for window in windows],
     }
     if measurement:

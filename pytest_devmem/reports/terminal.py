@@ -145,8 +145,8 @@ def _left_behind(rows: list[tuple[Record, str]], count: int, columns: int) -> It
 def report_lines(
     records: Sequence[Record], columns: int = 80, *, verbose: bool = False
 ) -> list[str]:
-    every = [(record, device) for record in records for device in shown_devices(record)]
-    rows = [(r, d) for r, d in every if r["devices"][d]["allocations"] or r["budgets"]]
+    active = [r for r in records if r["budgets"] or any(u["total"] for u in r["devices"].values())]
+    rows = [(record, device) for record in active for device in shown_devices(record)]
     rows.sort(key=lambda row: (-row[0]["devices"][row[1]]["peak"], row[0]["nodeid"]))
     lines: list[str] = []
     figures = ""
@@ -161,7 +161,9 @@ def report_lines(
     marks = {"~": "estimated", "!": "exceeded", "?": "undecided"}
     if legend := [f"{mark} {meaning}" for mark, meaning in marks.items() if mark in figures]:
         lines.append("   ".join(legend))
-    if idle := len(every) - len(rows):
+    if idle := sum(bool(record["devices"]) for record in records) - sum(
+        bool(r["devices"]) for r in active
+    ):
         lines.append(f"{counted(idle, 'test')} allocated nothing")
     count = 3 * _TOP if verbose else _TOP
     lines += [*_top_ops(rows, count), *_left_behind(rows, count, columns)]

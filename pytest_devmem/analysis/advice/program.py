@@ -47,6 +47,7 @@ class Program:
             for use in buffer.uses:
                 self.used_by[use.step].append((buffer, use.flags))
         self._sources: dict[str, Source] = {}
+        self._nodes: dict[Location, ast.expr | None] = {}
         self._owners: dict[object, Owner | None] = {}
 
     def source(self, file: str) -> Source:
@@ -55,7 +56,9 @@ class Program:
         return self._sources[file]
 
     def node(self, place: Location) -> ast.expr | None:
-        return self.source(place.file).node_at(place)
+        if place not in self._nodes:
+            self._nodes[place] = self.source(place.file).node_at(place)
+        return self._nodes[place]
 
     def all_uses_seen(self, buffer: Buffer) -> bool:
         hidden = buffer.flags & (EXPORTED | GRAPH | POINTERS)
@@ -88,8 +91,9 @@ class Program:
         if not self.all_uses_seen(buffer):
             return None
         steps = self.trace.steps
-        uses = [(steps[use.step].stack, use.flags) for use in buffer.uses if use.step >= 0]
-        key = (steps[buffer.step].stack, frozenset(uses))  # a loop's buffers share one answer
+        uses = [(id(steps[use.step].stack), use.flags) for use in buffer.uses if use.step >= 0]
+        # A loop's buffers share one answer. Equal stacks are one object.
+        key = (id(steps[buffer.step].stack), frozenset(uses))
         if key not in self._owners:
             self._owners[key] = self._find_owner(buffer)
         return self._owners[key]

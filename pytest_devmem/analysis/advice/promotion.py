@@ -14,8 +14,8 @@ _PLACES = 4
 
 
 def _promotes(step: Step) -> bool:
-    widened = step.output is not None and step.output.dtype == "float64"
-    return widened and any(array.dtype == "float32" and array.shape for array in step.inputs)
+    widened = step.category == "elementwise" and step.output and step.output.dtype == "float64"
+    return bool(widened) and any(array.dtype == "float32" and array.shape for array in step.inputs)
 
 
 def _is_wide(buffer: Buffer) -> bool:

@@ -1,6 +1,5 @@
 """Where CuPy's ops can be seen."""
 
-import importlib.util
 import os
 import sys
 
@@ -31,9 +30,7 @@ def install() -> None:
     for path, category in _FOLDERS.items():
         add_source(os.path.join(folder, path), Role.library, category)
     for package in ("cupyx", "cupy_backends", "nvmath"):
-        spec = importlib.util.find_spec(package)
-        for path in (spec and spec.submodule_search_locations) or ():
-            add_source(path, Role.library)
+        add_source(os.path.join(os.path.dirname(folder), package, ""), Role.library)
 
     def calls(
         kind: type, category: Category, cost: Cost, *, name: str = "name", inputs: int = -1

@@ -1,0 +1,121 @@
+"""What the dry run, the profiler, the analyses and the PyTorch backend cost."""
+
+from pathlib import Path
+
+from harness import best, execute, row, write
+
+EXAMPLE = str(Path(__file__).parent.parent / "examples" / "test_training.py")
+
+TIMER = """
+    import contextlib, time
+    def fastest(work, count, around=contextlib.nullcontext, rounds=5):
+        def once():
+            with around():
+                start = time.perf_counter()
+                for _ in range(count):
+                    work()
+                return (time.perf_counter() - start) / count
+        return min(once() for _ in range(rounds))
+"""
+
+
+def results(source):
+    write("timer.py", TIMER)
+    return execute([write("script.py", source)])
+
+
+def dry_run():
+    start = "from pytest_devmem.dry_run.start import start_dry_run; start_dry_run()"
+    times = best({"plain": ["-c", "import cupy"], "ours": ["-c", start]}, 7)
+    row("dry run: start-up, beyond importing CuPy", times["ours"] - times["plain"], 0.3, " s")
+    small, large, profiled, huge = results(f"""
+        {start}
+        import cupy as cp, pytest_devmem, time
+        from timer import fastest
+        dm, x, y = pytest_devmem.Devmem(), cp.ones(256, "f4"), cp.ones(8 << 30, "f4")
+        ways = ((x, dm.measure), (y, dm.measure), (x, dm.profile))
+        turns = [[fastest(lambda: a + a, 5000, way, 1) for a, way in ways] for _ in range(15)]
+        huge = fastest(lambda: cp.ones(8 << 30, "f4") * 2, 1, dm.measure, rounds=1)
+        print("RESULT", *map(min, zip(*turns)), huge)
+    """)[2]
+    row("dry run: ops a second", 1 / small, 30_000, "", at_least=True)
+    row("dry run: an op on 32 GiB, against 1 KiB", large / small, 1.1)
+    row("dry run: a peak of 64 GiB", huge, 1, " s")
+    row("profiler: a simulated CuPy op, against a plain window", profiled / small, 1.25)
+
+
+def profiler():
+    plain, profiled = results("""
+        import numpy as np, pytest_devmem
+        from timer import fastest
+        x = np.ones(16)
+        plain = fastest(lambda: x + x, 100_000)
+        print("RESULT", plain, fastest(lambda: x + x, 100_000, pytest_devmem.Devmem().profile))
+    """)[2]
+    row(
+        "profiler: added to a small NumPy op",
+        (profiled - plain) * 1e6,
+        1,
+        " µs",
+        f"the op takes {plain * 1e6:.2f} µs",
+    )
+    _, resident, _ = results("""
+        import numpy as np, pytest_devmem
+        x = np.ones(16)
+        with pytest_devmem.Devmem().profile() as p:
+            for _ in range(10**7):
+                x + x
+        assert p.thinned and p.ops["add"].occurrences == 10**7 and p.peak == x.nbytes
+    """)
+    row("profiler: ten million ops, the whole process", resident / 1e6, 200, " MB")
+
+
+def analysis():
+    def seconds(buffers):
+        return results(f"""
+            import numpy as np, pytest_devmem, random, time
+            def work(count):
+                live = [np.zeros(9) for _ in range(50)]
+                for _ in range(count // 2):
+                    index, other = random.randrange(50), random.choice(live)
+                    raw = np.zeros(random.randrange(2, 2000))
+                    live[index] = np.concatenate([raw, other[:1]])
+            random.seed(0)
+            with pytest_devmem.Devmem().profile(max_events=10**7) as p:
+                work({buffers})
+            times = []
+            for analyse in (p.trace, lambda: p.advice, lambda: p.plan(p.peak // 2), p.floor):
+                start = time.perf_counter()
+                analyse()
+                times.append(time.perf_counter() - start)
+            print("RESULT", *times)
+        """)[2]
+
+    few = [min(column) for column in zip(*(seconds(100_000) for _ in range(3)), strict=True)]
+    for name, taken in zip(("advice", "a plan", "the floor"), few[1:], strict=True):
+        row(f"{name} for 100,000 buffers, building the intervals included", few[0] + taken, 2, " s")
+    row("all three", sum(few), 2, " s")
+    row("all three for ten times as many", sum(seconds(1_000_000)) / sum(few), 13)
+
+
+def pytorch():
+    plain, theirs, ours = results("""
+        import torch, pytest_devmem
+        from timer import fastest
+        layers = [torch.nn.TransformerEncoderLayer(64, 4, 256, batch_first=True) for _ in range(4)]
+        model, x = torch.nn.Sequential(*layers), torch.randn(8, 128, 64)
+        def step():
+            model(x).sum().backward()
+            model.zero_grad()
+        plain = fastest(step, 3, rounds=9)
+        theirs = fastest(step, 3, lambda: torch.profiler.profile(profile_memory=True))
+        print("RESULT", plain, theirs, fastest(step, 3, pytest_devmem.Devmem().measure, rounds=9))
+    """)[2]
+    row(
+        "PyTorch: a transformer step",
+        ours / plain,
+        1.3,
+        peers=f"PyTorch's profiler {theirs / plain:.2f}x",
+    )
+    seconds = execute(["-m", "pytest", "-pdevmem", EXAMPLE])[0]
+    row("PyTorch: sizing a step of over 40 GiB, the whole run", seconds, 10, " s")

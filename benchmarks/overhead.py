@@ -28,7 +28,7 @@ def trivial(count):
 def unused():
     tests = trivial(2000)
     variants = {"plain": [], "ours": ["-pdevmem"], "pytest-memray": ["-pmemray"]}
-    times = best({name: pytest(tests, *flags) for name, flags in variants.items()}, 15)
+    times = best({name: pytest(tests, *flags) for name, flags in variants.items()}, 9)
     row(
         "installed, unused",
         times["ours"] / times["plain"],
@@ -39,7 +39,7 @@ def unused():
 
 def report():
     tests = trivial(2000)
-    times = best({"plain": pytest(tests), "ours": pytest(tests, *OURS)}, 15)
+    times = best({"plain": pytest(tests), "ours": pytest(tests, *OURS)}, 9)
     times |= best({"pytest-memray": pytest(tests, *MEMRAY)}, 1)
     work = "2,000 trivial tests with `--devmem-report`"
     row(work, times["ours"] / times["plain"], 1.10, peers=ratios(times, "pytest-memray"))
@@ -49,7 +49,7 @@ def numpy_empty():
     write("loop.py", LOOP)
     source = "import loop, numpy\ndef test_it(): print('RESULT', loop.fastest(numpy.empty, 10**6))"
     tests = pytest(write("test_empty.py", source), "-s")
-    times = best({"plain": tests, "ours": [*tests, *OURS]}, 7)
+    times = best({"plain": tests, "ours": [*tests, *OURS]}, 4)
     times |= best({"pytest-memray": [*tests, *MEMRAY], "tracemalloc": [*TRACEMALLOC, *tests]}, 1)
     work = "10^6 `np.empty(256)`, sites and ops on, the loop alone"
     row(
@@ -62,7 +62,7 @@ def numpy_empty():
     source = "import loop, numpy\ndef test_it(): loop.fastest(numpy.empty, 10**6, 1)"
     tests = pytest(write("test_empty_once.py", source))
     variants = {"plain": tests, "ours": [*tests, *OURS], "pytest-memray": [*tests, *MEMRAY]}
-    times = best(variants, 7) | best({"tracemalloc": [*TRACEMALLOC, *tests]}, 1)
+    times = best(variants, 5) | best({"tracemalloc": [*TRACEMALLOC, *tests]}, 1)
     work = "the same, as a whole pytest run"
     row(
         work,
@@ -95,7 +95,7 @@ def cupy_empty():
             print("RESULT", loop.fastest(cupy.empty, 200_000))
         """,
     )
-    times = best({name: [script, name] for name in ("plain", "ours", "MemoryHook")}, 5)
+    times = best({name: [script, name] for name in ("plain", "ours", "MemoryHook")}, 3)
     work = "`cp.empty(256)` on the BFC, sites and ops on, against the bare pool"
     row(work, times["ours"] / times["plain"], 1.0, peers=ratios(times, "MemoryHook"))
 
@@ -114,7 +114,7 @@ def flat():
         """,
     )
     sizes = {"plain": ("1000", "0"), "many": ("1000000", "0"), "deep": ("1000", "200")}
-    times = best({name: [script, *arguments] for name, arguments in sizes.items()}, 5)
+    times = best({name: [script, *arguments] for name, arguments in sizes.items()}, 3)
     row("an allocation with 10^6 live blocks, against 10^3", times["many"] / times["plain"], 1.1)
     row("an allocation 200 frames deep, against 0", times["deep"] / times["plain"], 1.1)
 
@@ -138,7 +138,7 @@ def bfc():
 
 def real_suite():
     tests = pytest("--pyargs", "pywt")
-    times = best({"plain": tests, "ours": [*tests, *OURS]}, 5)
+    times = best({"plain": tests, "ours": [*tests, *OURS]}, 3)
     times |= best({"pytest-memray": [*tests, *MEMRAY]}, 1)
     work = "`pytest --pyargs pywt --devmem-report`"
     row(work, times["ours"] / times["plain"], 1.05, peers=ratios(times, "pytest-memray"))

@@ -1,5 +1,6 @@
 """How verdicts and a test's own exception make one outcome."""
 
+import ast
 import sys
 from collections.abc import Sequence
 
@@ -36,7 +37,9 @@ def raise_at(item: pytest.Item, error: BaseException) -> None:
     """Raises as if from the test's first line, so that the report shows the test and not us."""
     __tracebackhide__ = True
     path, line, _ = item.reportinfo()
-    code = compile("raise error", path, "exec").replace(co_firstlineno=(line or 0) + 1)
+    statement = ast.parse("raise error")
+    statement.body[0].end_col_offset = 0  # so that no part of the line is underlined
+    code = compile(statement, path, "exec").replace(co_firstlineno=(line or 0) + 1)
     exec(code.replace(co_name=item.name), {"error": error})
 
 

@@ -60,7 +60,8 @@ function changeCell(test) {
 
 function tableRow(test) {
   const row = make("tr", {},
-    make("td", {}, make("button", { type: "button", tabindex: -1 }, test.name)),
+    make("td", {}, make("button", { type: "button", tabindex: -1 },
+      ...test.name.split(/(?<=::|\/)/).flatMap((part) => [part, make("wbr", {})]))),
     make("td", {}, test.device),
     number((test.basis === "estimated" ? "~" : "") + size(test.peak)),
     budgetCell(test), changeCell(test), number(size(test.retained)));
@@ -104,7 +105,7 @@ function section(title, rows, heads = []) {
 }
 
 function showDetail(test) {
-  const range = test.basis !== "estimated" ? ""
+  const range = test.high !== null && size(test.low) === size(test.high) ? ""
     : ` from ${size(test.low)} to ${test.high === null ? "no known bound" : size(test.high)}`;
   const was = test.before === null ? "" : `, baseline ${size(test.before)}`;
   byId("detail").replaceChildren(

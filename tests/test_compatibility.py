@@ -1,0 +1,91 @@
+"""What users' programs and stored files depend on. Add to these lists; never take away."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import pytest_devmem
+from pytest_devmem.plugin import hookspecs, markers
+from pytest_devmem.plugin.options import OPTIONS
+from pytest_devmem.reports import baseline, diff, html, json_report, terminal
+
+STORED = Path(__file__).parent / "data" / "version-1"
+NAMES = """AddressSpace BFCAllocator Backend BudgetExceeded DeviceProfilerSession Devmem DevmemWarning
+Measurement NotSimulated Profile Undecided get_memory_info parse_size reset_memory_stats track_block"""
+FLAGS = """report json html profile max_peak device allocator require_gpu advise debug dry_run gpu
+gpu_memory gpus trust_estimates save compare baseline tolerance spread_gpus"""
+SIGNATURES = """
+get_memory_info(device)
+reset_memory_stats(device)
+parse_size(size)
+track_block(size, device='CPU:0', address=0)
+DeviceProfilerSession.create(*, devices=None, trace_host=True, device_timing=True, max_events=500000)
+DeviceProfilerSession.collect_data(self)
+Devmem.measure(self, label=None, *, device=None)
+Devmem.max_peak(self, limit, device=None, *, at_least=None, op=None, label=None)
+Devmem.max_leak(self, limit, device=None, *, label=None)
+Devmem.max_allocations(self, limit, device=None, *, at_least=None, label=None)
+Devmem.max_transfer(self, limit, device=None, *, at_least=None, label=None)
+Devmem.assert_no_growth(self, fn, repeats=5, *, device=None)
+Devmem.assert_scaling(self, fn, sizes, at_most='n', *, tolerance=0.05, device=None)
+Devmem.largest_fit(self, fn, within, low=1, high=None, *, device=None)
+Devmem.assume_values(self, *values)
+Devmem.profile(self, **options)
+Devmem.region(self, name)
+Devmem.unload_programs(self)
+Profile.plan(self, capacity, device=None)
+Profile.floor(self, device=None)
+Profile.trace(self, device=None)
+Profile.to_chrome_trace(self)
+Profile.to_xspace(self)
+Profile.to_step_stats(self)
+Profile.to_op_metrics_db(self)
+"""
+
+
+def test_names_flags_markers_and_hooks():
+    assert set(pytest_devmem.__all__) == set(NAMES.split())
+    assert all(getattr(pytest_devmem, name) for name in NAMES.split())
+    assert {option.name for option in OPTIONS} == set(FLAGS.split())
+    assert markers._KEYWORDS == {
+        "max_peak": ("limit", "device", "at_least", "op", "include_setup"),
+        "max_leak": ("limit", "device", "include_setup"),
+        "max_allocations": ("limit", "device", "at_least", "include_setup"),
+        "max_transfer": ("limit", "device", "at_least", "include_setup"),
+    }
+    assert list(inspect.signature(hookspecs.pytest_devmem_measured).parameters) == [
+        "item",
+        "measurement",
+    ]
+    assert not inspect.signature(hookspecs.pytest_devmem_backends).parameters
+
+
+@pytest.mark.parametrize("line", SIGNATURES.strip().splitlines())
+def test_signatures(line):
+    path, expected = re.fullmatch(r"([\w.]+)(.*)", line).groups()
+    parameters = inspect.signature(
+        eval(path, {}, {n: getattr(pytest_devmem, n) for n in NAMES.split()})
+    ).parameters
+    bare = [item.replace(annotation=item.empty) for item in parameters.values()]
+    assert str(inspect.Signature(bare)) == expected
+
+
+def test_a_version_1_report_opens_whole(tmp_path):
+    report = json_report.read_report(STORED / "report.json")
+    json_report.write_report(tmp_path / "again.json", report)
+    assert json_report.read_report(tmp_path / "again.json") == report
+    assert "test_naive" in "".join(terminal.report_lines(report.tests))
+    assert diff.differences(report, report, baseline.Tolerance()) == []
+    html.write_html(tmp_path / "page.html", report)
+    assert str(6 * 2**30) in (tmp_path / "page.html").read_text()
+
+
+def test_a_version_1_baseline_opens_whole(tmp_path):
+    path = tmp_path / "baseline.json"
+    path.write_bytes((STORED / "devmem-baseline.json").read_bytes())
+    ((name, tests),) = baseline.load(path).items()
+    assert tests["test_attention.py::test_chunked"]["GPU:0"]["peak"] == 400 * 2**20
+    baseline.save(path, name, {}, [])
+    assert path.read_bytes() == (STORED / "devmem-baseline.json").read_bytes()

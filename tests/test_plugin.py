@@ -51,6 +51,9 @@ def test_verdicts_and_the_wrong_passes_of_other_tools(run):
             use(2000)
             raise KeyError("mine")
 
+        def test_failed_with_a_falsy_exception():
+            raise type("Empty", (Exception,), {"__len__": lambda self: 0})()
+
         @budget
         @pytest.mark.xfail(strict=True, raises=AssertionError)
         def test_xfailed_breach(): use(2000)

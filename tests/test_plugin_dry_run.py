@@ -359,3 +359,19 @@ def test_where_it_cannot_run_it_says_so(run, pytester, prelude, message):
 def test_debug_allocators_say_that_they_cannot_check(run):
     result = run("def test_it(): cp.ones(1)", "--devmem-debug=guard", cupy=True)
     assert "cannot check anything in a dry run" in result.out
+
+
+def test_a_suite_on_the_host_still_counts_transfers_and_lists_skipped_tests(run):
+    source = """
+        @pytest.mark.max_transfer(7)
+        def test_failed_upload(): cp.asarray(np.ones(1))
+
+        @pytest.mark.max_peak(7)
+        def test_failed_host(): cp.empty(1), np.empty(1)
+
+        @pytest.mark.skip
+        def test_skipped_by_a_mark(): pass
+        """
+    result = run(source, "--devmem-device=cpu", "--devmem-json=report.json", cupy=True)
+    result.assert_named_outcomes()
+    assert {name: test["outcome"] for name, test in result.report().items()} == result.outcomes

@@ -84,7 +84,7 @@ class WindowHandle(_Handle[Measurement]):
         result = self._result = window.close(self._device, leaks=is_leak and not error)
         journal.windows.append(result)
         if budget and not budget.opts_out:
-            verdicts = [judge(budget, result, device) for device in result.judged]
+            verdicts = [judge(budget, result, device) for device in budget.devices(result)]
             verdicts = [journal.with_advice(verdict, profile) for verdict in verdicts]
             journal.settle(verdicts, self._where, failing=error is not None)
 

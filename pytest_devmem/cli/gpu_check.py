@@ -9,10 +9,9 @@ from typing import Any
 
 from pytest_devmem.cli.arguments import AddParser
 from pytest_devmem.core.driver import real_gpus
-from pytest_devmem.core.errors import FileRefused, Unsupported
+from pytest_devmem.core.errors import Unsupported
 from pytest_devmem.core.files import (
     VERSION,
-    check_shape,
     check_writable,
     read_json,
     write_atomically,
@@ -42,11 +41,7 @@ def run_corpus(card: dict[str, Any] | None) -> dict[str, Any]:
 
 def _compare(chosen: argparse.Namespace) -> int:
     if chosen.against:
-        real = read_json(chosen.against, "file of GPU figures")
-        try:
-            check_shape(real, _FIGURES, "the file")
-        except ValueError as error:
-            raise FileRefused(f"cannot read {chosen.against}: {error}") from None
+        real = read_json(chosen.against, "file of GPU figures", _FIGURES)
     else:
         if not real_gpus():
             raise Unsupported("there is no GPU here, so there are no real figures to record")

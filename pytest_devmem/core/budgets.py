@@ -24,7 +24,11 @@ class Budget(NamedTuple):
         return self.limit is None and self.at_least is None
 
     def devices(self, measurement: Measurement) -> tuple[str, ...]:
-        return tracker.expand(self.device) if self.device else measurement.judged
+        if self.device:
+            return tracker.expand(self.device)
+        # The suite's default device may be the host, where no transfer is counted.
+        copied = [usage.device for usage in measurement.usages if usage.transferred]
+        return tuple(copied) if self.kind == "max_transfer" and copied else measurement.judged
 
 
 class Verdict(NamedTuple):

@@ -75,8 +75,8 @@ def locked_folder(path: Path) -> Iterator[None]:
         yield
 
 
-def read_json(path: Path, kind: str) -> dict[str, Any]:
-    """The top-level object of a versioned file. `kind` names it in errors."""
+def read_json(path: Path, kind: str, shape: object) -> dict[str, Any]:
+    """The top-level object of a versioned file, which must have this shape. `kind` names it in errors."""
 
     def refuse(why: str) -> FileRefused:
         return FileRefused(f"cannot read the {kind} {path}: {why}")
@@ -104,9 +104,13 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
         raise refuse(str(error)) from None
     version = document.get("version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
-        raise refuse(f"it has no format version, so it is no {kind}")
+        raise refuse(f"its format version is {version!r:.20}, not a whole number from 1")
     if version > VERSION:
         raise refuse(f"its format version {version} is newer than {VERSION}; upgrade pytest-devmem")
+    try:
+        _check_shape(document, shape, "the file")
+    except ValueError as error:
+        raise refuse(str(error)) from None
     return document  # type: ignore[no-any-return]
 
 
@@ -119,7 +123,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def check_shape(value: object, shape: object, where: str) -> None:
+def _check_shape(value: object, shape: object, where: str) -> None:
     """Raises ValueError unless `value` is as `shape` says.
 
     A shape is a type, a tuple of types, [item], {str: value}, or {key: shape} where a key that
@@ -133,13 +137,13 @@ def check_shape(value: object, shape: object, where: str) -> None:
         raise ValueError(f"{where} is not {'a list' if isinstance(shape, list) else 'an object'}")
     elif isinstance(shape, list) and isinstance(value, list):
         for index, item in enumerate(value):
-            check_shape(item, shape[0], f"{where}[{index}]")
+            _check_shape(item, shape[0], f"{where}[{index}]")
     elif isinstance(shape, dict) and isinstance(value, dict):
         for key, inner in (
             dict.fromkeys(value, shape[str]).items() if str in shape else shape.items()
         ):
             name = key if str in shape else key.removesuffix("?")
             if name in value:
-                check_shape(value[name], inner, f"{where}[{name!r}]")
+                _check_shape(value[name], inner, f"{where}[{name!r}]")
             elif name == key:
                 raise ValueError(f"{where} has no {name!r}")

@@ -33,7 +33,7 @@ class Attempt:
     declared: list[markers.Declaration] = []  # noqa: RUF012
     debug: frozenset[str] = frozenset()
     marks_seen = -1
-    measured = called = False
+    called = False
     decided = 0  # how many of the blocks' verdicts the call phase answered for
     measurement: Measurement | None = None
     profile: "Profile | None" = None
@@ -46,6 +46,7 @@ class Attempt:
         self.journal = Journal(options.device, options.advise, True, self._absent)
         self.verdicts: list[Verdict] = []  # of markers and the baseline
         self.extras: Record = {}
+        self.measured = options.measures_all
         self.uses_fixture = "devmem" in getattr(item, "fixturenames", ())
 
     def _absent(self, error: AbsentDevice) -> NoReturn:
@@ -83,11 +84,9 @@ class Attempt:
         self.choose_allocator()
 
     def choose_allocator(self) -> None:
-        wanted = self._options.measures_all or self.declared or self.uses_fixture or self.debug
-        self.measured = bool(wanted)
-        if not (
-            self.declared or self.uses_fixture or self.debug or (wanted and self._options.allocator)
-        ):
+        if self.declared or self.uses_fixture or self.debug:
+            self.measured = True
+        elif not (self.measured and self._options.allocator):
             return
         asked = self.uses_fixture or any(
             d.from_marker and not d.budget.opts_out for d in self.declared

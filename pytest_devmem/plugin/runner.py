@@ -135,8 +135,8 @@ class Runner:
                 )
             self._use(attempt, measurement, before)
         knowledge.poll()
-        if not (
-            own or attempt.verdicts or attempt.uses_fixture or attempt.debug or knowledge.doubt
+        if own is None and not (
+            attempt.verdicts or attempt.uses_fixture or attempt.debug or knowledge.doubt
         ):
             return None
         failed = [verdict for verdict in attempt.verdicts if verdict.fails] + journal.unraised

@@ -7,10 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_devmem.core.errors import FileRefused
 from pytest_devmem.core.files import (
     VERSION,
-    check_shape,
     locked_folder,
     read_json,
     write_atomically,
@@ -80,23 +78,14 @@ def entry(record: Record) -> Record | None:
 
 
 def load(path: Path) -> dict[str, Entries]:
-    return _read(path)["environments"]  # type: ignore[no-any-return]
-
-
-def _read(path: Path) -> Record:
-    document = read_json(path, "baseline")
-    try:
-        check_shape(document, _SHAPE, "the file")
-    except ValueError as error:
-        raise FileRefused(f"cannot read the baseline {path}: {error}") from None
-    return document
+    return read_json(path, "baseline", _SHAPE)["environments"]  # type: ignore[no-any-return]
 
 
 def save(path: Path, environment: str, entries: Mapping[str, Record], gone: Iterable[str]) -> None:
     """Changes only these entries. The file is read again under a lock: a shard may have written."""
     with locked_folder(path):
         empty: Record = {"version": VERSION, "environments": {}}
-        document = _read(path) if path.exists() else empty
+        document = read_json(path, "baseline", _SHAPE) if path.exists() else empty
         mine = document["environments"].setdefault(environment, {})
         mine.update(entries)
         for nodeid in gone:

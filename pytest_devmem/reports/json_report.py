@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_devmem.core.errors import FileRefused
-from pytest_devmem.core.files import VERSION, check_shape, read_json, write_atomically
+from pytest_devmem.core.files import VERSION, read_json, write_atomically
 from pytest_devmem.reports.records import Record
 
 _MAYBE_INT = (int, type(None))
@@ -65,11 +65,7 @@ def write_report(path: Path, report: Report) -> None:
 
 
 def read_report(path: Path) -> Report:
-    document = read_json(path, "report")
-    try:
-        check_shape(document, _REPORT, "the file")
-    except ValueError as error:
-        raise FileRefused(f"cannot read the report {path}: {error}") from None
+    document = read_json(path, "report", _REPORT)
     return Report(document["environment"], document["tests"])
 
 

@@ -76,7 +76,7 @@ def locked_folder(path: Path) -> Iterator[None]:
 
 
 def read_json(path: Path, kind: str, shape: object) -> dict[str, Any]:
-    """The top-level object of a versioned file, which must have this shape. `kind` names it in errors."""
+    """The top-level object of a versioned file of this shape. `kind` names it in errors."""
 
     def refuse(why: str) -> FileRefused:
         return FileRefused(f"cannot read the {kind} {path}: {why}")

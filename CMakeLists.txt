@@ -18,3 +18,12 @@ if(DEVMEM_SANITIZE)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION pytest_devmem)
+
+# pytest takes an editable install's import hook for part of the plugin, and warns that it was
+# imported too early to be rewritten. Under `-W error` that would stop every run.
+if(SKBUILD_STATE STREQUAL "editable")
+  file(WRITE ${CMAKE_BINARY_DIR}/pytest_devmem_editable.pth
+    "import sys; [setattr(module, '__doc__', 'PYTEST_DONT_REWRITE') for name, module "
+    "in list(sys.modules.items()) if 'pytest_devmem' in name and 'editable' in name]\n")
+  install(FILES ${CMAKE_BINARY_DIR}/pytest_devmem_editable.pth DESTINATION .)
+endif()

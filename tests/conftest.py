@@ -16,8 +16,6 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
-# From CuPy 14.3 the default also holds nvmath, whose FFT is not simulated.
-os.environ.setdefault("CUPY_ACCELERATORS", "cub")
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 
 HEADER = "import numpy as np\nimport pytest\nMiB, GiB = 2**20, 2**30\n"

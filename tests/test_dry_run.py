@@ -1,6 +1,7 @@
 """What the simulation knows, and each way in which it could go silently wrong."""
 
 import ctypes
+import gc
 import importlib
 import json
 import math
@@ -231,10 +232,75 @@ def test_sort_matches_the_figure_from_a_real_gpu(cp, dm):
 
 def test_fft_matches_the_figure_from_a_real_gpu(measure):
     """cupy/cupy issue 5199: 56,000,000 B live, and 16,000,000 B kept by the plan."""
-    code = "a = cp.random.randn(1000, 1000); f = cp.fft.fftn(a)\n"
-    code += "b = cp.fft.ifftn(ndimage.fourier_shift(f, [1, 1]))\n"
+    # That was CuPy's own FFT path, which cupyx.scipy.fft takes in every version.
+    code = "a = cp.random.randn(1000, 1000); f = fft.fftn(a)\n"
+    code += "b = fft.ifftn(ndimage.fourier_shift(f, [1, 1]))\n"
     assert measure(code).retained == 56_000_000
     assert measure(code + "del a, f, b").retained == 16_000_000
+
+
+@pytest.fixture
+def nvmath(cp):
+    if not hasattr(cp.fft._fft, "_try_use_nvmath"):
+        pytest.skip("cupy.fft uses nvmath from CuPy 14.3")
+    return importlib.import_module("cupy.fft._fft_nvmath")
+
+
+@pytest.mark.parametrize(
+    ("call", "scale"),
+    [
+        ("fft(z)", 0),
+        ("ifft2(z)", 512),
+        ("fft(z.real)", 0),  # the complex copy is transformed in place
+        ("fftn(z.reshape(16, 16, 16, 16))", 0),
+    ],
+)
+def test_fft_through_nvmath_holds_its_workspace_only_for_the_call(nvmath, cp, dm, call, scale):
+    z = cp.ones((256, 256), "c8")
+    tracker.settle()
+    for kept in (scale, 0):  # a new plan, then the cached one
+        with dm.measure() as m:
+            result = eval(f"cp.fft.{call}")
+        assert (m.basis, m.doubt) == ("estimated", None)
+        assert (m.peak_low, m.peak, m.peak_high) == (
+            z.nbytes,
+            2 * z.nbytes + kept,
+            9 * z.nbytes + kept,
+        )
+        assert m.retained == result.nbytes + kept
+        del result
+
+
+def test_nvmath_copies_the_input_of_a_real_inverse_fft(nvmath, cp, dm):
+    z = cp.ones((256, 257), "c8")
+    with dm.measure() as m:
+        result = cp.fft.irfft(z, norm="forward")
+    assert m.peak_low == z.nbytes + result.nbytes == 256 * 257 * 8 + 256 * 512 * 4
+
+
+def test_an_nvmath_plans_scale_factor_is_cache_and_no_leak(nvmath, cp, dm):
+    tracker.settle()
+    with dm.max_leak(0) as m:
+        cp.fft.ifft(cp.ones(64, "c8"))
+    assert m.retained == 512
+
+
+def test_an_fft_that_nvmath_refuses_is_not_simulated(nvmath, cp, dm, monkeypatch):
+    monkeypatch.delattr(sys.modules["nvmath.fft.fft"], "Workspace")
+    with dm.measure() as m:
+        assert cp.fft.fft(cp.ones(77, "c8")).shape == (77,)
+    assert "nvmath-python" in m.doubt.cause
+    assert m.peak_high is None
+
+
+def test_settling_runs_no_full_collection(cp):
+    """CuPy 14.3 runs one whenever a plan cache is cleared, even an empty one."""
+    cp.fft.fft(cp.ones(64, "c8"))
+    tracker.settle()
+    gc.collect()
+    before = gc.get_stats()[2]["collections"]
+    tracker.settle()
+    assert gc.get_stats()[2]["collections"] == before
 
 
 @pytest.mark.parametrize("items", [1, 4096, 4097, 10**6, 2**31])

@@ -498,3 +498,9 @@ def test_debug_allocators(run):
         "before a block of 10 B allocated at test_it.py:11"
         in result.messages["test_failed_underrun"]
     )
+
+
+def test_the_installed_plugin_loads_without_a_warning(pytester):
+    pytester.makepyfile("def test_it(devmem): assert not devmem.dry_run")
+    result = pytester.runpytest_subprocess("-Werror::pytest.PytestAssertRewriteWarning")
+    result.assert_outcomes(passed=1)

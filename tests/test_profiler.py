@@ -183,6 +183,15 @@ def test_past_the_cap_totals_and_the_peak_stay_exact(dm):
         p.plan(1)
 
 
+def test_a_plan_of_cupys_own_is_a_program(dm, cp):
+    from cupyx.scipy.fft import fft
+
+    x = cp.ones((3, 65), "c8")
+    with dm.profile() as p:
+        fft(x)
+    assert [item.name for item in p.programs if item.kind == "fft_plan"] == ["Plan1d[3, 65]"]
+
+
 def test_programs(dm, cp):
     x = cp.ones(64, "c8")
     raw = cp.RawKernel('extern "C" __global__ void mine() {}', "mine")

@@ -265,8 +265,9 @@ Word call_hooked(Word a, Word b, Word c, Word d, Hook& hook) {
     if (token)
       Py_XDECREF(checked(PyObject_CallMethod(timer, "end", "OK", token, op.serial), timer));
     if (hook.listener && recording)
-      Py_XDECREF(
-          checked(PyObject_CallFunction(hook.listener, "OL", a, now_ns() - start), hook.listener));
+      Py_XDECREF(checked(PyObject_CallFunction(hook.listener, "OL",
+                                               hook.returns_status ? a : result, now_ns() - start),
+                         hook.listener));
     thread.describing = false;
   }
   thread.depth--;

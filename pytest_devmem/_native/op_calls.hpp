@@ -56,7 +56,7 @@ struct Hook {
   std::string name;          // or its suffix, with `name_attribute`
   PyObject* name_attribute;  // read from `self` at each call
   const Queue* queue;
-  PyObject* listener;  // called with `self` and the nanoseconds taken, while recording
+  PyObject* listener;  // while recording, gets what the call made and the nanoseconds taken
   NameId name_id = 0;
 };
 

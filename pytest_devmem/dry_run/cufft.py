@@ -11,20 +11,20 @@ from pytest_devmem.dry_run.runtime import handles
 from pytest_devmem.dry_run.standins import expect, ignore, refusal
 
 _DOUBLE_PLANS = (0x69, 0x6A, 0x6C)  # Z2Z, D2Z, Z2D
-_COMPLEX_SIZES = {6: 4, 15: 4, 4: 8, 5: 16}  # by cudaDataType
+COMPLEX_SIZES = {6: 4, 15: 4, 4: 8, 5: 16}  # by cudaDataType
 _INVALID_SIZE = 8
 
 
 @final
 class Cufft:
     def __init__(self, cuda_version: int, contents: Contents) -> None:
-        self._version = 12000 if cuda_version >= 13000 else 11400
+        self.version = 12000 if cuda_version >= 13000 else 11400
         self._contents = contents
 
     def symbol(self, name: str) -> tuple[Callable[..., Any], str] | None:
         """The stand-in for a C function, and the codes of its arguments."""
         if name.startswith("cufftExec") or name == "cufftXtExec":
-            return self._execute, "ppp"
+            return self.execute, "ppp"
         if name[5:] in ("Destroy", "SetAutoAllocation", "SetStream", "SetWorkArea"):
             return ignore, ""
         others: dict[str, tuple[Callable[..., Any], str]] = {
@@ -44,9 +44,9 @@ class Cufft:
         ctypes.c_int.from_address(plan).value = next(handles) % 2**31 + 1
 
     def _get_version(self, version: int) -> None:
-        ctypes.c_int.from_address(version).value = self._version
+        ctypes.c_int.from_address(version).value = self.version
 
-    def _execute(self, plan: int, source: int, target: int) -> None:
+    def execute(self, plan: int, source: int, target: int) -> None:
         self._contents.forget(source)  # complex-to-real transforms overwrite their input
         self._contents.forget(target)
 
@@ -69,4 +69,4 @@ class Cufft:
     def _plan_xt(self, plan: int, rank: int, shape: int, *rest: int) -> int:
         batch, result, kind = rest[-3:]
         sizes = list((ctypes.c_longlong * rank).from_address(shape))
-        return self._size(batch, sizes, _COMPLEX_SIZES.get(kind, 16), result)
+        return self._size(batch, sizes, COMPLEX_SIZES.get(kind, 16), result)

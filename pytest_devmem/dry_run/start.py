@@ -13,10 +13,9 @@ from pytest_devmem.backends import ensure_tracking
 from pytest_devmem.backends.cupy import private
 from pytest_devmem.core.errors import Unsupported
 from pytest_devmem.core.imports import installed_version, when_imported
-from pytest_devmem.core.knowledge import Doubt, Simulation, knowledge
-from pytest_devmem.core.locations import here
+from pytest_devmem.core.knowledge import Simulation, knowledge
 from pytest_devmem.core.tracking import tracker
-from pytest_devmem.dry_run import cccl, kernels, loader, runtime
+from pytest_devmem.dry_run import cccl, kernels, loader, nvmath, runtime
 from pytest_devmem.dry_run.cards import CARDS, Card
 from pytest_devmem.dry_run.cufft import Cufft
 from pytest_devmem.dry_run.libraries import Libraries
@@ -111,7 +110,6 @@ def _patch_cupy(card: Card, driver: kernels.Driver, copies: Copies) -> None:
     cccl.patch_thrust(cupy.cuda.thrust, cupy.cuda.alloc, copies.contents)
     copies.watch_arrays(cupy.ndarray)
     _watch_generators(cupy.random._bit_generator._cuRANDGenerator, copies)
-    _bypass_nvmath(cupy.fft._fft)
 
 
 def _watch_generators(generator: Any, copies: Copies) -> None:
@@ -125,19 +123,9 @@ def _watch_generators(generator: Any, copies: Copies) -> None:
     generator.state = state_for_a_launch
 
 
-def _bypass_nvmath(fft: Any) -> None:
-    """From 14.3 cupy.fft prefers nvmath-python. Its own path still gives the right shapes."""
-
-    def decline(*args: object, **kwargs: object) -> None:
-        cause = "nvmath's FFT is not simulated (CUPY_ACCELERATORS=cub selects CuPy's own)"
-        knowledge.add(Doubt(cause, here()))
-
-    if hasattr(fft, "_try_use_nvmath"):
-        fft._try_use_nvmath = decline
-
-
 def _stand_in_for_libraries(cuda: int, copies: Copies) -> None:
     cufft, libraries = Cufft(cuda, copies.contents), Libraries(cuda, copies)
+    nvmath.install(cufft)
 
     @functools.cache
     def trampoline(target: StandIn, arguments: str) -> int:

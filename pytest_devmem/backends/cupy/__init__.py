@@ -49,7 +49,8 @@ class CupyBackend(Backend):
 
     def clear_caches(self) -> None:
         for cache in self._programs.plan_caches():
-            cache.clear()
+            if cache.get_curr_size():  # from CuPy 14.3, clearing runs a full collection
+                cache.clear()
 
     def watch(self) -> Callable[[], list[Unseen]]:
         intact = self._allocators.installed()

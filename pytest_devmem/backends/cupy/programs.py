@@ -22,6 +22,7 @@ from pytest_devmem.core.tracking import gpus_ever_used, tracker
 
 _KERNEL = re.compile(r"__global__\s+(?:__launch_bounds__\([^)]*\)\s*)?void\s+(\w+)")
 _MEMOS = ("_kernel_memo", "_elementwise_kernel_memo", "_memo", "_cache")
+_CUFFT, _NVMATH = "cupy.cuda.cufft", "cupy.fft._fft_nvmath"  # the second from CuPy 14.3
 _build = threading.local()
 
 
@@ -46,7 +47,8 @@ def watch() -> None:
     for name in ("compile_using_nvrtc", "_compile_using_nvrtc_no_warning", "compile_using_nvcc"):
         if hasattr(compiler, name):
             setattr(compiler, name, _noting_a_compile(getattr(compiler, name)))
-    when_imported("cupy.cuda.cufft", _hook_plans)
+    when_imported(_CUFFT, _hook_plans)
+    when_imported(_NVMATH, _hook_nvmath_plans)
 
 
 def _noting_a_compile(compile_source: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,7 +70,9 @@ def _tell(kind: str, name: str, size: int | None, nanoseconds: int, cached: bool
 
 
 def _work_areas(plan: Any) -> list[Any]:
-    areas = plan.work_area
+    # An nvmath plan gives its workspace back after each call, but keeps its scale factor.
+    scale = getattr(plan, "_cupy_normalization_scalar", None)
+    areas = plan.work_area if scale is None else scale.data
     return [] if areas is None else areas if isinstance(areas, list) else [areas]
 
 
@@ -78,17 +82,33 @@ def _hook_plans() -> None:
         size = sum(area.mem.size for area in _work_areas(plan))
         _tell("fft_plan", f"{type(plan).__name__}{list(shape)}", size, nanoseconds, False)
 
-    cufft = sys.modules["cupy.cuda.cufft"]
+    cufft = sys.modules[_CUFFT]
     for plan in (cufft.Plan1d, cufft.PlanNd, cufft.XtPlanNd):
         spec = OpSpec("fft_plan", Category.fft, Cost.none, on_gpu=True, listener=built)
         _native.hook_slot(plan, "init", spec)
+        _native.hook_function(getattr(plan, "_create", None), spec)
         cost = Cost.fft if plan is cufft.Plan1d else Cost.move  # its axes are the plan's secret
         _native.hook_function(plan.fft, OpSpec("fft", Category.fft, cost, inputs=1, on_gpu=True))
 
 
+def _hook_nvmath_plans() -> None:
+    module = sys.modules[_NVMATH]
+    make_plan = module.CachedFFT.plan
+
+    def plan_and_tell(self: Any, **options: Any) -> None:
+        start = _native.now_ns()
+        make_plan(self, **options)
+        name = f"nvmath.FFT{list(self.operand.shape)}"
+        _tell("fft_plan", name, self.workspace.size, _native.now_ns() - start, False)
+
+    module.CachedFFT.plan = plan_and_tell
+    spec = OpSpec("fft", Category.fft, Cost.none, on_gpu=True)  # it is given only addresses
+    _native.hook_function(module.nvmath_cufft.xt_exec, spec)
+
+
 def plan_caches() -> Iterator[Any]:
     """This thread's, one per GPU."""
-    if "cupy.cuda.cufft" not in sys.modules:
+    if _CUFFT not in sys.modules and _NVMATH not in sys.modules:
         return
     for number in gpus_ever_used():
         with cupy.cuda.Device(number):

@@ -1,0 +1,131 @@
+"""nvmath-python's FFT, which cupy.fft prefers from CuPy 14.3.
+
+Its own code decides the copies, the workspace's life and the result's layout. Only its calls into
+cuFFT and the driver are replaced.
+"""
+
+import contextlib
+import math
+import sys
+from types import SimpleNamespace
+from typing import Any, final
+
+from pytest_devmem.core.imports import when_imported
+from pytest_devmem.core.knowledge import knowledge
+from pytest_devmem.dry_run import models
+from pytest_devmem.dry_run.cufft import COMPLEX_SIZES, Cufft
+from pytest_devmem.dry_run.runtime import handles
+from pytest_devmem.dry_run.standins import expect, ignore, replace_all
+
+_FFT, _CUPY_SIDE = "nvmath.fft.fft", "cupy.fft._fft_nvmath"
+_SUPPORTED = "1.1."
+
+
+def install(cufft: Cufft) -> None:
+    when_imported(_FFT, lambda: _patch_nvmath(cufft), first=True)
+    when_imported(_CUPY_SIDE, _patch_cupy, first=True)
+
+
+def _version() -> str:
+    import importlib.metadata
+
+    return importlib.metadata.version("nvmath-python")
+
+
+@final
+class _Bindings:
+    """Each method stands in for the function of that name in nvmath.bindings.cufft."""
+
+    destroy = set_stream = set_auto_allocation = staticmethod(ignore)
+    set_work_area = xt_set_jit_callback = staticmethod(ignore)
+
+    def __init__(self, cufft: Cufft) -> None:
+        self._cufft = cufft
+        self.workspaces: dict[int, models.Workspace] = {}  # by their estimate
+
+    def get_version(self) -> int:
+        return self._cufft.version
+
+    def create(self) -> int:
+        return next(handles)
+
+    def xt_make_plan_many(self, plan: int, rank: int, shape: list[int], *rest: int) -> int:
+        batch, kind = rest[-2:]
+        workspace = models.cufft(batch, math.prod(shape), COMPLEX_SIZES.get(kind, 16))
+        self.workspaces[workspace.estimate] = workspace
+        return workspace.estimate
+
+    def xt_exec(self, plan: int, source: int, target: int, direction: int) -> None:
+        self._cufft.execute(plan, source, target)
+
+
+@final
+class _Scopes:
+    """Stands for a device's scope, and for a launch's, which needs no event here."""
+
+    def __init__(self, device: int, blocking: bool) -> None:
+        self.local = self
+        self.device_scope = sys.modules["cupy"].cuda.Device(device)
+
+    def launch_scope(self, *args: object, **kwargs: object) -> Any:
+        return contextlib.nullcontext((None, SimpleNamespace(data=None)))
+
+
+def _patch_nvmath(cufft: Cufft) -> None:
+    if not _version().startswith(_SUPPORTED):
+        return
+    import cupy
+    from nvmath.internal import package_ifc, tensor_ifc_cupy, utils
+
+    fft: Any = sys.modules[_FFT]
+    bindings = _Bindings(cufft)
+    real_resolver, enter = fft.create_stream_resolver_for_stateful_api, fft.Workspace.__enter__
+
+    def hold(stream: Any) -> Any:
+        stream = stream or cupy.cuda.get_current_stream()
+        device = cupy.cuda.runtime.getDevice()
+        return package_ifc.StreamHolder(
+            ctx=stream, device_id=device, external=stream, obj=None, package="cupy", ptr=stream.ptr
+        )
+
+    def resolver(**facts: Any) -> Any:
+        if facts["execution_space"] != "cuda":
+            return real_resolver(**facts)
+        if facts["operand_package"] != "cupy":
+            raise knowledge.not_simulated(f"nvmath's FFT of a {facts['operand_package']} array")
+        return hold
+
+    def enter_as_estimate(workspace: Any) -> Any:
+        if workspace.ptr is None and workspace.size in bindings.workspaces:
+            expect(bindings.workspaces[workspace.size])
+        return enter(workspace)
+
+    replace_all(fft.cufft, lambda name: getattr(bindings, name, None), in_c=lambda name: False)
+    fft.ThreadLocalCudaScopes = _Scopes
+    fft.create_stream_resolver_for_stateful_api = resolver
+    fft.Workspace.__enter__ = enter_as_estimate
+    utils.device_ctx = cupy.cuda.Device
+    tensor_ifc_cupy.CupyTensor.copy_ = lambda self, src, stream_holder: cupy.copyto(
+        self.tensor, src.tensor
+    )
+
+
+def _patch_cupy() -> None:
+    module: Any = sys.modules[_CUPY_SIDE]
+
+    def decline(*args: object, **kwargs: object) -> None:
+        """CuPy's own path follows, which gives the right shapes but other allocations."""
+        knowledge.not_simulated(f"this FFT through nvmath-python {_version()}")
+
+    def scaling_code(dtype: Any, architecture: object) -> bytes:
+        # The scale factor is allocated next. With a cuFFT before 11.3 it never is.
+        size = dtype.itemsize // (2 if dtype.kind == "c" else 1)
+        expect(models.Workspace(size, 0, size))
+        return b"\0"
+
+    if not _version().startswith(_SUPPORTED):
+        module._try_use_nvmath = decline
+        return
+    module._warn_fallback = decline
+    module._supports_lto_callbacks = lambda: True
+    module._get_scaling_ltoir = scaling_code

@@ -1,8 +1,9 @@
 """What the dry run, the profiler, the analyses and the PyTorch backend cost."""
 
+import statistics
 from pathlib import Path
 
-from harness import best, execute, row, write
+from harness import costs, execute, row, write
 
 EXAMPLE = str(Path(__file__).parent.parent / "examples" / "test_training.py")
 
@@ -26,8 +27,9 @@ def results(source):
 
 def dry_run():
     start = "from pytest_devmem.dry_run.start import start_dry_run; start_dry_run()"
-    times = best({"plain": ["-c", "import cupy"], "ours": ["-c", start]}, 7)
-    row("dry run: start-up, beyond importing CuPy", times["ours"] - times["plain"], 0.3, " s")
+    pairs = (costs({"plain": ["-c", "import cupy"], "ours": ["-c", start]}) for _ in range(5))
+    added = statistics.median(pair["ours"] - pair["plain"] for pair in pairs)
+    row("dry run: start-up, beyond importing CuPy", added, 0.3, " s")
     small, large, profiled, huge = results(f"""
         {start}
         import cupy as cp, pytest_devmem, time
@@ -37,7 +39,7 @@ def dry_run():
         turns = [[fastest(lambda: a + a, 5000, way, 1) for a, way in ways] for _ in range(15)]
         huge = fastest(lambda: cp.ones(8 << 30, "f4") * 2, 1, dm.measure, rounds=1)
         print("RESULT", *map(min, zip(*turns)), huge)
-    """)[2]
+    """).results
     row("dry run: ops a second", 1 / small, 30_000, "", at_least=True)
     row("dry run: an op on 32 GiB, against 1 KiB", large / small, 1.1)
     row("dry run: a peak of 64 GiB", huge, 1, " s")
@@ -46,12 +48,13 @@ def dry_run():
 
 def profiler():
     plain, profiled = results("""
-        import numpy as np, pytest_devmem
+        import contextlib, numpy as np, pytest_devmem
         from timer import fastest
         x = np.ones(16)
-        plain = fastest(lambda: x + x, 100_000)
-        print("RESULT", plain, fastest(lambda: x + x, 100_000, pytest_devmem.Devmem().profile))
-    """)[2]
+        def turns(around):
+            return fastest(lambda: x + x, 50_000, around, 40)
+        print("RESULT", turns(contextlib.nullcontext), turns(pytest_devmem.Devmem().profile))
+    """).results
     row(
         "profiler: added to a small NumPy op",
         (profiled - plain) * 1e6,
@@ -59,14 +62,14 @@ def profiler():
         " µs",
         f"the op takes {plain * 1e6:.2f} µs",
     )
-    _, resident, _ = results("""
+    resident = results("""
         import numpy as np, pytest_devmem
         x = np.ones(16)
         with pytest_devmem.Devmem().profile() as p:
             for _ in range(10**7):
                 x + x
         assert p.thinned and p.ops["add"].occurrences == 10**7 and p.peak == x.nbytes
-    """)
+    """).resident
     row("profiler: ten million ops, the whole process", resident / 1e6, 200, " MB")
 
 
@@ -89,7 +92,7 @@ def analysis():
                 analyse()
                 times.append(time.perf_counter() - start)
             print("RESULT", *times)
-        """)[2]
+        """).results
 
     few = [min(column) for column in zip(*(seconds(100_000) for _ in range(3)), strict=True)]
     for name, taken in zip(("advice", "a plan", "the floor"), few[1:], strict=True):
@@ -110,12 +113,12 @@ def pytorch():
         plain = fastest(step, 3, rounds=9)
         theirs = fastest(step, 3, lambda: torch.profiler.profile(profile_memory=True))
         print("RESULT", plain, theirs, fastest(step, 3, pytest_devmem.Devmem().measure, rounds=9))
-    """)[2]
+    """).results
     row(
         "PyTorch: a transformer step",
         ours / plain,
         1.3,
-        peers=f"PyTorch's profiler {theirs / plain:.2f}x",
+        beside=f"PyTorch's profiler {theirs / plain:.2f}x",
     )
-    seconds = execute(["-m", "pytest", "-pdevmem", EXAMPLE])[0]
+    seconds = execute(["-m", "pytest", "-pdevmem", EXAMPLE]).seconds
     row("PyTorch: sizing a step of over 40 GiB, the whole run", seconds, 10, " s")

@@ -1,18 +1,32 @@
-"""Runs variants of one workload in turn, each in a new process, and keeps each one's best time."""
+"""Compares variants of one workload, each in a new process.
+
+A shared machine's speed can halve from one second to the next. So the variants run at the same
+time on one core, where they take turns every few milliseconds, and their CPU times are compared.
+"""
 
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import textwrap
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 FOLDER = Path(tempfile.mkdtemp(prefix="devmem-benchmarks-"))
 ENVIRONMENT = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
 ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+CORE = {max(os.sched_getaffinity(0))}
 misses = []
+
+
+class Run(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    resident: int
+    results: list[float]  # printed as `RESULT a b ...`
 
 
 def write(name, source):
@@ -24,39 +38,53 @@ def pytest(*arguments):
     return ["-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
 
 
-def execute(arguments):
-    """The seconds taken, the peak resident bytes, and the numbers printed as `RESULT a b ...`."""
-    with tempfile.TemporaryFile("w+") as output:
-        start = time.perf_counter()
-        command = [sys.executable, *arguments]
-        child = subprocess.Popen(command, cwd=FOLDER, env=ENVIRONMENT, stdout=output, stderr=output)
-        _, status, usage = os.wait4(child.pid, 0)
-        taken, child.returncode = time.perf_counter() - start, status
+def _start(arguments):
+    output = tempfile.TemporaryFile("w+")  # noqa: SIM115 (_finish closes it)
+    command = [sys.executable, *arguments]
+    child = subprocess.Popen(command, cwd=FOLDER, env=ENVIRONMENT, stdout=output, stderr=output)
+    os.sched_setaffinity(child.pid, CORE)
+    return child, output, time.perf_counter()
+
+
+def _finish(child, output, start):
+    _, child.returncode, usage = os.wait4(child.pid, 0)
+    seconds = time.perf_counter() - start
+    with output:
         output.seek(0)
         text = output.read()
-    if status:
-        raise RuntimeError(f"{command} failed:\n{text[-2000:]}")
+    if child.returncode:
+        raise RuntimeError(f"{child.args} failed:\n{text[-2000:]}")
     found = re.search(r"RESULT (.*)", text)
-    return taken, usage.ru_maxrss * 1024, [float(n) for n in found[1].split()] if found else []
+    results = [float(n) for n in found[1].split()] if found else []
+    return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, results)
 
 
-def best(variants, rounds):
-    """What a variant reports as its first result, or else the time of its whole process."""
-    times = {name: [] for name in variants}
-    for _ in range(rounds):
-        for name, arguments in variants.items():
-            taken, _, results = execute(arguments)
-            times[name].append(results[0] if results else taken)
-    return {name: min(values) for name, values in times.items()}
+def execute(arguments):
+    return _finish(*_start(arguments))
 
 
-def row(work, value, target, unit="x", peers="", *, at_least=False):
+def costs(variants):
+    """What each variant reports as its first result, or else its whole process's CPU time."""
+    started = {name: _start(arguments) for name, arguments in variants.items()}
+    runs = {name: _finish(*parts) for name, parts in started.items()}
+    return {name: (*run.results, run.cpu_seconds)[0] for name, run in runs.items()}
+
+
+def ratio(plain, other, rounds=5):
+    """The median of the rounds."""
+    pairs = (costs({"plain": plain, "other": other}) for _ in range(rounds))
+    return statistics.median(pair["other"] / pair["plain"] for pair in pairs)
+
+
+def peers(plain, variants, rounds=1):
+    return ", ".join(f"{name} {ratio(plain, v, rounds):.2f}x" for name, v in variants.items())
+
+
+def row(work, value, target, unit="x", beside="", *, at_least=False):
     met = value >= target if at_least else value <= target
     misses.extend([] if met else [work])
     figure = f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
     goal = f"{'≥' if at_least else '≤'} {target:,}{unit}"
-    print(f"| {work} | {figure}{unit}{'' if met else ' **miss**'} | {goal} | {peers} |", flush=True)
-
-
-def ratios(times, *names):
-    return ", ".join(f"{name} {times[name] / times['plain']:.2f}x" for name in names)
+    print(
+        f"| {work} | {figure}{unit}{'' if met else ' **miss**'} | {goal} | {beside} |", flush=True
+    )

@@ -4,19 +4,17 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from harness import FOLDER, best, execute, pytest, ratios, row, write
+from harness import FOLDER, execute, peers, pytest, ratio, row, write
 
 OURS, MEMRAY = ["-pdevmem", "--devmem-report"], ["-pmemray", "--memray"]
 TRACEMALLOC = ["-X", "tracemalloc"]
 LOOP = """
     import time
-    def fastest(make, count, rounds=3):
-        def once():
-            start = time.perf_counter()
-            for _ in range(count):
-                make(256)
-            return time.perf_counter() - start
-        return min(once() for _ in range(rounds))
+    def cost(make, count):
+        start = time.process_time()
+        for _ in range(count):
+            make(256)
+        return time.process_time() - start
 """
 
 
@@ -26,50 +24,29 @@ def trivial(count):
 
 
 def unused():
-    tests = trivial(2000)
-    variants = {"plain": [], "ours": ["-pdevmem"], "pytest-memray": ["-pmemray"]}
-    times = best({name: pytest(tests, *flags) for name, flags in variants.items()}, 9)
-    row(
-        "installed, unused",
-        times["ours"] / times["plain"],
-        1.02,
-        peers=ratios(times, "pytest-memray"),
-    )
+    tests = pytest(trivial(2000))
+    execute([*tests, *OURS])  # compiles the bytecode
+    beside = peers(tests, {"pytest-memray": [*tests, "-pmemray"]}, 3)
+    row("installed, unused", ratio(tests, [*tests, "-pdevmem"], 7), 1.02, beside=beside)
+
+
+def beside_peers(work, tests, target, rounds=5):
+    others = {"pytest-memray": [*tests, *MEMRAY], "tracemalloc": [*TRACEMALLOC, *tests]}
+    row(work, ratio(tests, [*tests, *OURS], rounds), target, beside=peers(tests, others))
 
 
 def report():
-    tests = trivial(2000)
-    times = best({"plain": pytest(tests), "ours": pytest(tests, *OURS)}, 9)
-    times |= best({"pytest-memray": pytest(tests, *MEMRAY)}, 1)
-    work = "2,000 trivial tests with `--devmem-report`"
-    row(work, times["ours"] / times["plain"], 1.10, peers=ratios(times, "pytest-memray"))
+    beside_peers("2,000 trivial tests with `--devmem-report`", pytest(trivial(2000)), 1.10, 7)
 
 
 def numpy_empty():
     write("loop.py", LOOP)
-    source = "import loop, numpy\ndef test_it(): print('RESULT', loop.fastest(numpy.empty, 10**6))"
-    tests = pytest(write("test_empty.py", source), "-s")
-    times = best({"plain": tests, "ours": [*tests, *OURS]}, 4)
-    times |= best({"pytest-memray": [*tests, *MEMRAY], "tracemalloc": [*TRACEMALLOC, *tests]}, 1)
-    work = "10^6 `np.empty(256)`, sites and ops on, the loop alone"
-    row(
-        work,
-        times["ours"] / times["plain"],
-        1.3,
-        peers=ratios(times, "pytest-memray", "tracemalloc"),
-    )
-
-    source = "import loop, numpy\ndef test_it(): loop.fastest(numpy.empty, 10**6, 1)"
-    tests = pytest(write("test_empty_once.py", source))
-    variants = {"plain": tests, "ours": [*tests, *OURS], "pytest-memray": [*tests, *MEMRAY]}
-    times = best(variants, 5) | best({"tracemalloc": [*TRACEMALLOC, *tests]}, 1)
-    work = "the same, as a whole pytest run"
-    row(
-        work,
-        times["ours"] / times["plain"],
-        1.3,
-        peers=ratios(times, "pytest-memray", "tracemalloc"),
-    )
+    source = "import loop, numpy\ndef test_it(): loop.cost(numpy.empty, 10**6)"
+    tests = pytest(write("test_empty.py", source))
+    beside_peers("10^6 `np.empty(256)`, sites and ops on: the pytest run", tests, 1.3)
+    # Longer, so that the two processes' loops overlap whatever their start-up takes.
+    source = "import loop, numpy\ndef test_it(): print('RESULT', loop.cost(numpy.empty, 5 * 10**6))"
+    beside_peers("the same: the loop alone", pytest(write("test_loop.py", source), "-s"), 1.3)
 
 
 def cupy_empty():
@@ -92,12 +69,13 @@ def cupy_empty():
             def free_postprocess(self, mem_size, **_): self.live -= mem_size
         tracker.configure(Settings(bfc=True))
         with {"plain": contextlib.nullcontext, "ours": Devmem().measure, "MemoryHook": Hook}[sys.argv[1]]():
-            print("RESULT", loop.fastest(cupy.empty, 200_000))
+            print("RESULT", loop.cost(cupy.empty, 2 * 10**6))
         """,
     )
-    times = best({name: [script, name] for name in ("plain", "ours", "MemoryHook")}, 3)
+    plain = [script, "plain"]
+    beside = peers(plain, {"MemoryHook": [script, "MemoryHook"]})
     work = "`cp.empty(256)` on the BFC, sites and ops on, against the bare pool"
-    row(work, times["ours"] / times["plain"], 1.0, peers=ratios(times, "MemoryHook"))
+    row(work, ratio(plain, [script, "ours"]), 1.0, beside=beside)
 
 
 def flat():
@@ -107,16 +85,15 @@ def flat():
         """
         import sys, loop, numpy, pytest_devmem
         def deep(frames):
-            return deep(frames - 1) if frames else loop.fastest(numpy.empty, 300_000)
+            return deep(frames - 1) if frames else loop.cost(numpy.empty, 10**7)
         with pytest_devmem.Devmem().measure():
             live = [numpy.empty(1) for _ in range(int(sys.argv[1]))]
             print("RESULT", deep(int(sys.argv[2])))
         """,
     )
-    sizes = {"plain": ("1000", "0"), "many": ("1000000", "0"), "deep": ("1000", "200")}
-    times = best({name: [script, *arguments] for name, arguments in sizes.items()}, 3)
-    row("an allocation with 10^6 live blocks, against 10^3", times["many"] / times["plain"], 1.1)
-    row("an allocation 200 frames deep, against 0", times["deep"] / times["plain"], 1.1)
+    plain, many, deep = [script, "1000", "0"], [script, "1000000", "0"], [script, "1000", "200"]
+    row("an allocation with 10^6 live blocks, against 10^3", ratio(plain, many, 3), 1.1)
+    row("an allocation 200 frames deep, against 0", ratio(plain, deep, 3), 1.1)
 
 
 def bfc():
@@ -133,15 +110,15 @@ def bfc():
     for live, target in ((1000, 1.5), (100_000, 0.5)):
         ours, glibc = map(float, subprocess.check_output([program, str(live)]).split())
         work = f"the BFC alone, {live:,} live chunks, against glibc's malloc"
-        row(work, ours / glibc, target, peers=f"{ours:.0f} ns against {glibc:.0f} ns")
+        row(work, ours / glibc, target, beside=f"{ours:.0f} ns against {glibc:.0f} ns")
 
 
 def real_suite():
     tests = pytest("--pyargs", "pywt")
-    times = best({"plain": tests, "ours": [*tests, *OURS]}, 3)
-    times |= best({"pytest-memray": [*tests, *MEMRAY]}, 1)
+    execute([*tests, "--collect-only"])  # compiles the bytecode
+    beside = peers(tests, {"pytest-memray": [*tests, *MEMRAY]})
     work = "`pytest --pyargs pywt --devmem-report`"
-    row(work, times["ours"] / times["plain"], 1.05, peers=ratios(times, "pytest-memray"))
+    row(work, ratio(tests, [*tests, *OURS], 3), 1.05, beside=beside)
 
 
 def many_tests():
@@ -157,11 +134,15 @@ def many_tests():
                 np.concatenate([x * x, np.sqrt(x)]).sum()
         """
         flags = ["--devmem-json=r.json", "--devmem-html=r.html", "--devmem-save"]
-        return execute(pytest(write(f"test_many_{count}.py", source), *OURS, *flags))[:2]
+        return execute(pytest(write(f"test_many_{count}.py", source), *OURS, *flags))
 
     few, many = cost(2000), cost(20_000)
-    row("20,000 tests with every report, against 2,000: time", many[0] / few[0], 10)
-    row("the same: memory", many[1] / few[1], 10)
+    row(
+        "20,000 tests with every report, against 2,000: time",
+        many.cpu_seconds / few.cpu_seconds,
+        10,
+    )
+    row("the same: memory", many.resident / few.resident, 10)
     row("their HTML page", (FOLDER / "r.html").stat().st_size / 1e6, 15, " MB")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()

@@ -152,10 +152,10 @@ void bind_sites(nb::module_& m) {
   });
   m.def("alias_name", alias_name);
   m.def("name_text", [](NameId id) { return text(name_text(id)); });
-  m.def("current_site", [] { return find_caller(top_frame()).site; });
+  m.def("current_site", [] { return find_caller().site; });
   m.def("current_op", [] {
     const Thread& thread = this_thread();
-    return thread.depth ? thread.op.name : find_caller(top_frame()).entry_name;
+    return thread.depth ? thread.op.name : find_caller().entry_name;
   });
   m.def("site", [](SiteId id) {
     const Site& at = site(id);

@@ -1,6 +1,7 @@
 #include "chunk_pool.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace devmem {
 namespace {
@@ -22,6 +23,7 @@ ChunkId ChunkPool::take(uint64_t requested) {
   Chunk& chunk = chunks_[id];
   if (split) {
     Chunk& tail = chunks_[rest];
+    tail.base = chunk.base;
     tail.offset = chunk.offset + size;
     tail.size = excess;
     tail.region = chunk.region;
@@ -66,6 +68,7 @@ bool ChunkPool::holds(ChunkId id, uint64_t ticket) const {
 uint32_t ChunkPool::add_region(uint64_t address, uint64_t size) {
   const ChunkId id = make_chunk();
   chunks_[id] = Chunk{};
+  chunks_[id].base = address;
   chunks_[id].size = size;
   chunks_[id].region = next_region_;
   regions_[next_region_] = {address, size, id};
@@ -99,18 +102,15 @@ std::map<uint32_t, Region> ChunkPool::remove_free_regions() {
   return removed;
 }
 
-uint64_t ChunkPool::address(ChunkId id) const {
-  return regions_.at(chunks_[id].region).address + chunks_[id].offset;
-}
-
 void ChunkPool::clear_stats() {
   stats_.peak_bytes_in_use = stats_.bytes_in_use;
   stats_.num_allocs = stats_.largest_alloc_size = 0;
 }
 
 uint64_t ChunkPool::largest_free_chunk() const {
-  if (!large_.empty()) return std::get<0>(*large_.rbegin());
-  if (!summary_) return 0;
+  const uint64_t last = last_large_ ? chunks_[last_large_].size : 0;
+  if (!large_.empty()) return std::max(last, std::get<0>(*large_.rbegin()));
+  if (last || !summary_) return last;
   const uint64_t word = highest(summary_);
   return (word * 64 + highest(occupied_[word])) * kUnit;
 }
@@ -136,14 +136,15 @@ inline ChunkId ChunkPool::find(uint64_t size) const {
     }
   }
   const auto at = large_.lower_bound({size, 0, 0, 0});
-  return at == large_.end() ? 0 : std::get<3>(*at);
+  const ChunkId last = last_large_ && chunks_[last_large_].size >= size ? last_large_ : 0;
+  return at == large_.end() || (last && key(last) < *at) ? last : std::get<3>(*at);
 }
 
 inline void ChunkPool::file(ChunkId id) {
   Chunk& chunk = chunks_[id];
   const uint64_t bin = chunk.size / kUnit;
   if (bin >= kBins) {
-    large_.insert(key(id));
+    if (const ChunkId last = std::exchange(last_large_, id)) large_.insert(key(last));
     return;
   }
   chunk.child = 0;
@@ -156,7 +157,10 @@ inline void ChunkPool::unfile(ChunkId id) {
   const Chunk& chunk = chunks_[id];
   const uint64_t bin = chunk.size / kUnit;
   if (bin >= kBins) {
-    large_.erase(key(id));
+    if (id == last_large_)
+      last_large_ = 0;
+    else
+      large_.erase(key(id));
     return;
   }
   const ChunkId heir = chunk.child ? meld_children(id) : 0;
@@ -251,6 +255,7 @@ std::string ChunkPool::check() const {
   if (in_use != stats_.bytes_in_use || total != stats_.pool_bytes) return "statistics are off";
 
   std::set<Key> filed = large_;
+  if (last_large_ && !filed.insert(key(last_large_)).second) return "a chunk is filed twice";
   for (uint64_t bin = 0; bin < kBins; bin++) {
     if (!bins_[bin] != !(occupied_[bin / 64] & bit(bin))) return "the bitmap is off";
     if (!occupied_[bin / 64] != !(summary_ & bit(bin / 64))) return "the bitmap is off";

@@ -16,9 +16,9 @@ constexpr uint64_t round_up(uint64_t n, uint64_t unit) { return (n + unit - 1) /
 using ChunkId = uint32_t;  // 0 is no chunk
 
 struct Chunk {
-  uint64_t offset = 0, size = 0;
-  uint64_t requested = 0;  // 0 while free
-  uint64_t ticket = 0;     // tells a stale handle from the chunk that reuses its id
+  uint64_t base = 0, offset = 0, size = 0;  // `base` is the address of its region
+  uint64_t requested = 0;                   // 0 while free
+  uint64_t ticket = 0;  // tells a stale handle from the chunk that reuses its id
   uint32_t region = 0;
   ChunkId before = 0, after = 0;
   ChunkId child = 0, sibling = 0, back = 0;  // links in the heap of its size
@@ -51,7 +51,7 @@ class ChunkPool {
   std::map<uint32_t, Region> remove_free_regions();
 
   const Chunk& chunk(ChunkId id) const { return chunks_[id]; }
-  uint64_t address(ChunkId id) const;
+  uint64_t address(ChunkId id) const { return chunks_[id].base + chunks_[id].offset; }
   const std::map<uint32_t, Region>& regions() const { return regions_; }
   const PoolStats& stats() const { return stats_; }
   void clear_stats();
@@ -61,7 +61,8 @@ class ChunkPool {
 
  private:
   // Up to 1 MiB each size has its own bin: a pairing heap ordered by address. Two levels
-  // of bitmap find the first bin that is not empty. Larger chunks share one ordered set.
+  // of bitmap find the first bin that is not empty. Larger chunks share one ordered set,
+  // except the last one filed: the next call mostly splits or merges that one again.
   static constexpr uint64_t kBins = 64 * 64;
   using Key = std::tuple<uint64_t, uint32_t, uint64_t, ChunkId>;
 
@@ -78,7 +79,7 @@ class ChunkPool {
 
   uint64_t split_excess_, tickets_ = 0;
   uint32_t next_region_ = 0;
-  ChunkId spare_ = 0;
+  ChunkId spare_ = 0, last_large_ = 0;
   std::vector<Chunk> chunks_;
   std::map<uint32_t, Region> regions_;
   uint64_t summary_ = 0;

@@ -26,6 +26,13 @@ struct MemoryPointer {
   BaseMemory* mem;
 };
 
+// The start of CuPy's ndarray. read_shape() uses it once an array has borne it out.
+struct Array {
+  PyObject_HEAD
+  void *vtable, *weak_references;
+  Py_ssize_t size, *shape_begin, *shape_end;
+};
+
 // Our subclass of BaseMemory. Its death ends the block.
 struct Memory {
   BaseMemory base;
@@ -38,6 +45,7 @@ struct Memory {
 struct Allocator {
   nb::object upstream;
   nb::object grow;  // None: observe only
+  vectorcallfunc call;
   Arenas arenas = {};
 };
 
@@ -63,9 +71,19 @@ nb::object owned(PyObject* result) {
 
 bool read_shape(PyObject* array, Shape& shape) {
   const nb::object dtype = nb::steal(dtype_field.get(array, dtype_field.closure));
-  const nb::object dims = nb::steal(shape_field.get(array, shape_field.closure));
-  if (!dtype || !dims) return PyErr_Clear(), false;
-  if (!PyObject_TypeCheck(dtype.ptr(), dtype_type) || !read_dims(dims.ptr(), shape)) return false;
+  if (!dtype || !PyObject_TypeCheck(dtype.ptr(), dtype_type)) return PyErr_Clear(), false;
+  static bool layout_holds = false;
+  const auto* fields = reinterpret_cast<Array*>(array);
+  const auto ndim = fields->shape_end - fields->shape_begin;
+  if (layout_holds) {
+    shape.set_dims(static_cast<int>(ndim), [&](int i) { return fields->shape_begin[i]; });
+  } else {
+    const nb::object dims = nb::steal(shape_field.get(array, shape_field.closure));
+    if (!dims || !read_dims(dims.ptr(), shape)) return PyErr_Clear(), false;
+    layout_holds = shape.items() > 1 && static_cast<uint64_t>(fields->size) == shape.items() &&
+                   ndim == shape.ndim &&
+                   std::equal(shape.dims, shape.dims + ndim, fields->shape_begin);
+  }
   read_dtype(dtype.ptr(), shape);
   return true;
 }
@@ -237,18 +255,27 @@ nb::object allocate(nb::handle handle, nb::handle size) {
               request);
 }
 
-// A slot of its own: a bound __call__ would cost as much as the allocation.
-PyObject* allocator_call(PyObject* self, PyObject* args, PyObject* kwargs) {
-  if (PyTuple_GET_SIZE(args) != 1 || (kwargs && PyDict_GET_SIZE(kwargs)))
+// A vectorcall of its own: a bound __call__ would cost as much as the allocation.
+PyObject* allocator_call(PyObject* self, PyObject* const* args, size_t count, PyObject* names) {
+  if (PyVectorcall_NARGS(count) != 1 || (names && PyTuple_GET_SIZE(names)))
     return PyErr_Format(PyExc_TypeError, "an allocator takes one argument, the size");
   try {
-    return allocate(self, PyTuple_GET_ITEM(args, 0)).release().ptr();
+    return allocate(self, args[0]).release().ptr();
   } catch (nb::python_error& error) {
     error.restore();
   } catch (const std::exception& error) {
     PyErr_SetString(PyExc_RuntimeError, error.what());
   }
   return nullptr;
+}
+
+void construct(nb::pointer_and_handle<Allocator> self, nb::object upstream, nb::object grow) {
+  new (self.p) Allocator{std::move(upstream), std::move(grow), allocator_call};
+  // Only an instance shows where nanobind puts the struct.
+  PyTypeObject* type = Py_TYPE(self.h.ptr());
+  type->tp_vectorcall_offset =
+      reinterpret_cast<char*>(&self.p->call) - reinterpret_cast<char*>(self.h.ptr());
+  type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
 }
 
 PyTypeObject* keep_type(nb::handle type) {
@@ -316,10 +343,10 @@ void add_region(Allocator& self, nb::object pointer, uint64_t size) {
 }  // namespace
 
 void bind_cupy_allocator(nb::module_& m) {
-  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(allocator_call)}, {}};
+  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)}, {}};
   nb::class_<Allocator>(m, "CupyAllocator", nb::type_slots(slots), nb::is_weak_referenceable(),
                         nb::is_final())
-      .def(nb::init<nb::object, nb::object>(), "upstream"_a, "grow"_a.none())
+      .def("__init__", construct, "upstream"_a, "grow"_a.none())
       .def_ro("upstream", &Allocator::upstream)
       .def("obtain", obtain)
       .def("add_region", add_region)

@@ -161,13 +161,13 @@ void record_signature(Signature& signature, const Operands& in, const Operands& 
 }
 
 [[gnu::noinline]] void account(Thread& thread, const Hook& hook, const Place& place, Word a, Word b,
-                               Word c, Word d, PyObject* result, bool allocated) {
+                               Word c, Word d, Word result, bool allocated) {
   Op& op = thread.op;
   const bool outermost = thread.depth == 1, recording = ledger.recording();
   Operands in, out;
   collect(hook, a, b, c, d, in, out);
   const bool given_out = out.size();
-  if (!given_out) out.add(result, 1);
+  if (!given_out && !hook.returns_status) out.add(object(result), 1);
   const bool view =
       !allocated && !given_out && (hook.cost == Cost::move || hook.cost == Cost::gather);
   for (size_t i = 0; allocated && i < out.size(); i++)
@@ -188,7 +188,7 @@ void record_signature(Signature& signature, const Operands& in, const Operands& 
   thread.describing = false;
   if (!known) return;
   if (!thread.depth) {
-    const Caller caller = find_caller(top_frame());
+    const Caller caller = find_caller();
     if (hook.cost != Cost::address || !caller.entry) {
       ledger.use(operand.address, {0, 0, ledger.tick(), kAnyStream, kExported});
       return;
@@ -215,37 +215,60 @@ PyObject* checked(PyObject* result, PyObject* culprit) {
   return result;
 }
 
-}  // namespace
+inline void begin_call(Thread& thread, Hook& hook, PyObject* self, const Place& place,
+                       bool recording) {
+  Op& op = thread.op;
+  thread.state = PyThreadState_Get();
+  thread.frame = frame_identity(thread.state);
+  const Caller caller = find_caller(thread.state);
+  thread.importing = caller.importing;
+  // Only a recorder tells the calls of a loop apart, so the others need no lock for each.
+  const bool plain = !caller.entry && !recording && !hook.name_attribute;
+  if (plain && thread.repeatable == &hook && op.unpublished && op.device == place.device) {
+    repeat_op(thread, caller);
+    return;
+  }
+  enter_op(thread, caller, caller.entry ? 0 : name_of(hook, self));
+  thread.repeatable = plain ? &hook : nullptr;
+  op.device = std::max(op.device, place.device);
+  op.eager = op.eager && hook.eager && !place.capturing;
+  if (!thread.fixed_category) op.category = std::max(op.category, hook.category);
+}
 
-Word call_hooked(Word a, Word b, Word c, Word d, Hook& hook) {
-  if (!ledger.watched()) return hook.original(a, b, c, d);
-  Thread& thread = this_thread();
-  const bool recording = ledger.recording(), outermost = !thread.depth;
-  if (thread.describing || (!recording && (!outermost || hook.cost >= Cost::address)))
-    return hook.original(a, b, c, d);
+bool succeeded(const Hook& hook, Word result) {
+  return hook.returns_status ? static_cast<int>(result) >= 0 : result != 0;
+}
+
+// With windows only: the outermost call is counted, and nothing is timed.
+inline Word call_counted(Word a, Word b, Word c, Word d, Hook& hook, Thread& thread) {
+  if (thread.depth || hook.cost >= Cost::address) return hook.original(a, b, c, d);
+  Op& op = thread.op;
+  const Place place = place_of(hook);
+  begin_call(thread, hook, object(a), place, false);
+  const uint64_t allocations = op.allocations;
+  thread.depth = 1;
+  const Word result = hook.original(a, b, c, d);
+  if (hook.cost != Cost::none && succeeded(hook, result)) {
+    thread.describing = true;
+    account(thread, hook, place, a, b, c, d, result, op.allocations != allocations);
+    thread.describing = false;
+  }
+  thread.depth = 0;
+  if (!op.composite) op.active = false;
+  return result;
+}
+
+[[gnu::noinline]] Word call_recorded(Word a, Word b, Word c, Word d, Hook& hook, Thread& thread) {
   if (hook.cost >= Cost::address) {
     note_export(thread, hook, object(a));
     return hook.original(a, b, c, d);
   }
-
   Op& op = thread.op;
+  const bool outermost = !thread.depth;
   const Place place = place_of(hook);
   PyObject *timer = nullptr, *token = nullptr;
   if (outermost) {
-    thread.state = PyThreadState_Get();
-    thread.frame = frame_identity(thread.state);
-    const Caller caller = find_caller(top_frame());
-    thread.importing = caller.importing;
-    // Only a recorder tells the calls of a loop apart, so the others need no lock for each.
-    const bool plain = !caller.entry && !recording && !hook.name_attribute;
-    if (plain && thread.repeatable == &hook && op.unpublished && op.device == place.device)
-      repeat_op(thread, caller);
-    else
-      enter_op(thread, caller, caller.entry ? 0 : name_of(hook, object(a)));
-    thread.repeatable = plain ? &hook : nullptr;
-    op.device = std::max(op.device, place.device);
-    op.eager = op.eager && hook.eager && !place.capturing;
-    if (!thread.fixed_category) op.category = std::max(op.category, hook.category);
+    begin_call(thread, hook, object(a), place, true);
     if (device_timer && place.device && !place.capturing) {
       Py_INCREF(timer = device_timer);
       token = checked(PyObject_CallMethod(timer, "begin", nullptr), timer);
@@ -256,15 +279,13 @@ Word call_hooked(Word a, Word b, Word c, Word d, Hook& hook) {
 
   thread.depth++;
   const Word result = hook.original(a, b, c, d);
-  if (recording && outermost) op.end = now_ns();
-  const bool succeeded = hook.returns_status ? static_cast<int>(result) >= 0 : result != 0;
-  if (succeeded && (recording || hook.cost != Cost::none)) {
+  if (outermost) op.end = now_ns();
+  if (succeeded(hook, result)) {
     thread.describing = true;
-    account(thread, hook, place, a, b, c, d, hook.returns_status ? nullptr : object(result),
-            op.allocations != allocations);
+    account(thread, hook, place, a, b, c, d, result, op.allocations != allocations);
     if (token)
       Py_XDECREF(checked(PyObject_CallMethod(timer, "end", "OK", token, op.serial), timer));
-    if (hook.listener && recording)
+    if (hook.listener)
       Py_XDECREF(checked(PyObject_CallFunction(hook.listener, "OL",
                                                hook.returns_status ? a : result, now_ns() - start),
                          hook.listener));
@@ -274,8 +295,18 @@ Word call_hooked(Word a, Word b, Word c, Word d, Hook& hook) {
 
   Py_XDECREF(token);
   Py_XDECREF(timer);
-  if (outermost && !op.composite) recording ? ledger.finish(op) : void(op.active = false);
+  if (outermost && !op.composite) ledger.finish(op);
   return result;
+}
+
+}  // namespace
+
+Word call_hooked(Word a, Word b, Word c, Word d, Hook& hook) {
+  if (!ledger.watched()) return hook.original(a, b, c, d);
+  Thread& thread = this_thread();
+  if (thread.describing) return hook.original(a, b, c, d);
+  return ledger.recording() ? call_recorded(a, b, c, d, hook, thread)
+                            : call_counted(a, b, c, d, hook, thread);
 }
 
 void set_device_timer(PyObject* timer) {

@@ -2,6 +2,7 @@
 
 #include <structmember.h>
 
+#include <array>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -38,7 +39,7 @@ struct CodeInfo {
   Role role = Role::user;
   Category category = Category::none;
   NameId name = 0;
-  bool module_level = false;
+  bool module_level = false, remembered = false;
   std::vector<SiteId> sites;  // by instruction
 };
 
@@ -53,6 +54,25 @@ struct Tables {
   std::unordered_map<uint64_t, uint32_t> stack_ids;
 };
 
+// The user's instructions that have called in lately, by address. With one of them on top, no
+// frame has to become an object.
+class RecentCallers {
+ public:
+  struct Entry {
+    const void* address;
+    SiteId site;
+    uint32_t instruction;
+  };
+  Entry& operator[](const void* address) {
+    return entries_[reinterpret_cast<uintptr_t>(address) / 2 % entries_.size()];
+  }
+  void clear() { entries_.fill({}); }
+
+ private:
+  std::array<Entry, 256> entries_{};
+};
+
+RecentCallers recent;
 Tables& tables = *new Tables;
 Py_ssize_t extra_index = -1, trace_lines_offset = -1;
 
@@ -163,36 +183,39 @@ inline SiteId site_of(uint32_t instruction, PyCodeObject* code, CodeInfo& info) 
   return id;
 }
 
-}  // namespace
-
-void init_sites() {
-  if (extra_index >= 0) return;
-  extra_index = PyUnstable_Eval_RequestCodeExtraIndex(
-      [](void* info) { delete static_cast<CodeInfo*>(info); });
-  for (PyMemberDef* member = PyFrame_Type.tp_members; member && member->name; member++)
-    if (!std::strcmp(member->name, "f_trace_lines")) trace_lines_offset = member->offset;
-  if (extra_index < 0 || trace_lines_offset < 0)
-    throw std::runtime_error("pytest-devmem does not know the frames of this Python version");
-}
-
-void add_path_rule(std::string prefix, Role role, Category category) {
-  if (!prefix.empty()) tables.rules.push_back({std::move(prefix), role, category});
-}
-
 PyFrameObject* top_frame() {
   const NoCollection pause;
   return PyEval_GetFrame();
 }
 
-[[gnu::noinline]] Caller find_caller(PyFrameObject* frame) {
+// The running instruction's address is the eighth word of an interpreter frame in Python 3.11 to
+// 3.14. That is private, so a value is trusted only after the public functions have given it too.
+inline const void* instruction_address([[maybe_unused]] const PyThreadState* state) {
+#if PY_VERSION_HEX >= 0x030B0000
+  if (const void* frame = frame_identity(state)) return static_cast<void* const*>(frame)[7];
+#endif
+  return nullptr;
+}
+
+void remember([[maybe_unused]] const void* address, [[maybe_unused]] PyCodeObject* code,
+              [[maybe_unused]] CodeInfo& info, [[maybe_unused]] const Caller& caller) {
+#if PY_VERSION_HEX >= 0x030B0000
+  if (address != code->co_code_adaptive + 2 * caller.instruction) return;
+  recent[address] = {address, caller.site, caller.instruction};
+  info.remembered = true;
+#endif
+}
+
+[[gnu::noinline]] Caller walk_to_caller(const void* address) {
   Caller caller;
-  for (; frame; frame = back_of(frame)) {
+  PyFrameObject* const top = top_frame();
+  for (PyFrameObject* frame = top; frame; frame = back_of(frame)) {
     PyCodeObject* code = code_of(frame);
     CodeInfo& info = info_of(code);
     if (info.role == Role::user || info.role == Role::runner) {
-      caller.user = frame;
       caller.instruction = instruction_of(frame);
       caller.site = site_of(caller.instruction, code, info);
+      if (frame == top) remember(address, code, info, caller);
       break;
     }
     if (info.role == Role::library) {
@@ -206,6 +229,35 @@ PyFrameObject* top_frame() {
   return caller;
 }
 
+void forget_code(void* extra) {
+  auto* info = static_cast<CodeInfo*>(extra);
+  if (info && info->remembered) recent.clear();  // other code may get its addresses
+  delete info;
+}
+
+}  // namespace
+
+void init_sites() {
+  if (extra_index >= 0) return;
+  extra_index = PyUnstable_Eval_RequestCodeExtraIndex(forget_code);
+  for (PyMemberDef* member = PyFrame_Type.tp_members; member && member->name; member++)
+    if (!std::strcmp(member->name, "f_trace_lines")) trace_lines_offset = member->offset;
+  if (extra_index < 0 || trace_lines_offset < 0)
+    throw std::runtime_error("pytest-devmem does not know the frames of this Python version");
+}
+
+void add_path_rule(std::string prefix, Role role, Category category) {
+  if (!prefix.empty()) tables.rules.push_back({std::move(prefix), role, category});
+  recent.clear();
+}
+
+Caller find_caller(const PyThreadState* state) {
+  const void* address = instruction_address(state);
+  const auto& known = recent[address];
+  if (address && known.address == address) return {known.site, known.instruction};
+  return walk_to_caller(address);
+}
+
 // Frame objects are recycled, so their address cannot tell two calls apart. The boolean
 // f_trace_lines starts at 1 in each, and 2 means the same to Python.
 bool first_visit(PyFrameObject* frame) {
@@ -217,11 +269,11 @@ bool first_visit(PyFrameObject* frame) {
 
 const Site& site(SiteId id) { return tables.sites.at(id); }
 
-uint32_t stack_of(PyFrameObject* frame) {
+uint32_t current_stack() {
   SiteId sites[kMaxStack];
   size_t depth = 0;
   uint64_t hash = 0;
-  for (; frame; frame = back_of(frame)) {
+  for (PyFrameObject* frame = top_frame(); frame; frame = back_of(frame)) {
     PyCodeObject* code = code_of(frame);
     CodeInfo& info = info_of(code);
     if (info.role == Role::runner) break;

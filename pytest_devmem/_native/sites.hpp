@@ -26,8 +26,7 @@ enum class Role : uint8_t {
 struct Caller {
   SiteId site = 0;
   uint32_t instruction = 0;        // finer than the site: dropping a result has its call's position
-  PyFrameObject* user = nullptr;   // borrowed, as is `entry`
-  PyFrameObject* entry = nullptr;  // the library function that the user's line called
+  PyFrameObject* entry = nullptr;  // the library function that the user's line called; borrowed
   NameId entry_name = 0;
   Category entry_category = Category::none;
   bool importing = false;  // a library is importing one of its own modules
@@ -49,13 +48,12 @@ inline const void* frame_identity(const PyThreadState* state) {
 #endif
 }
 
-PyFrameObject* top_frame();
-Caller find_caller(PyFrameObject* top);
+Caller find_caller(const PyThreadState* state = PyThreadState_Get());
 bool first_visit(PyFrameObject* frame);  // true once per call of a function
 const Site& site(SiteId id);
 
-// The user's frames from `frame` outwards, interned. Stack 0 is too deep to keep.
-uint32_t stack_of(PyFrameObject* frame);
+// The user's frames, innermost first, interned. Stack 0 is too deep to keep.
+uint32_t current_stack();
 const std::vector<SiteId>& stack(uint32_t id);
 
 // Op names. Name 0 is "".

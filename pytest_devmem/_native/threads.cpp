@@ -36,14 +36,14 @@ inline auto attributed(Thread& thread, bool gil, Origin& origin, bool& charged, 
     origin.site = op.site;
     charged = !thread.importing;
     if (gil && frame_identity(thread.state) != thread.frame) {
-      const Caller caller = find_caller(top_frame());
+      const Caller caller = find_caller(thread.state);
       origin.site = caller.site;
       charged = charged && !caller.importing;
     }
     return action(&op);
   }
   if (!gil) return action(nullptr);
-  const Caller caller = find_caller(top_frame());
+  const Caller caller = find_caller();
   enter_op(thread, caller, caller.entry ? 0 : name_for_site(caller.site));
   origin.op = op.name;
   origin.site = caller.site;
@@ -56,7 +56,10 @@ inline auto attributed(Thread& thread, bool gil, Origin& origin, bool& charged, 
 
 }  // namespace
 
-Thread& this_thread() { return current ? *current : make_thread(); }
+Thread& this_thread() {
+  Thread* thread = current;
+  return thread ? *thread : make_thread();
+}
 
 bool holds_gil(const Thread& thread) {
   PyThreadState* state = PyThreadState_GetUnchecked();
@@ -90,7 +93,7 @@ bool holds_gil(const Thread& thread) {
   if (ledger.recording()) {
     op.signature.count = 0;
     op.signature.output = {};
-    op.stack = stack_of(caller.user);
+    op.stack = current_stack();
     op.first_tick = op.last_tick = ledger.tick();
     op.start = op.end = now_ns();
   }
@@ -124,7 +127,7 @@ Op* op_at_free() {
   if (thread->depth) return &thread->op;
   if (!thread->op.active || !holds_gil(*thread)) return nullptr;
   // Nothing tells us when a composite returns, except that the user's frame moves on.
-  const Caller caller = find_caller(top_frame());
+  const Caller caller = find_caller();
   if (caller.site == thread->op.site && caller.instruction == thread->instruction)
     return &thread->op;
   ledger.finish(thread->op);

@@ -15,7 +15,7 @@ struct Estimate {
 struct Thread {
   Op op;
   int depth = 0;  // of hooked native calls
-  // Of the outermost hooked call. Only compared, never followed.
+  // Of the outermost hooked call, and valid only during it.
   PyThreadState* state = nullptr;
   const void* frame = nullptr;
   const void* repeatable = nullptr;  // the hook whose next call may join the last one

@@ -48,6 +48,13 @@ def test_a_handle_has_no_figures_until_its_block_ends(dm):
         m.result.usages = ()
 
 
+def test_new_code_at_the_address_of_dead_code_has_its_own_site(dm):
+    for number in range(50):
+        with dm.measure() as window:
+            exec(compile("np.empty(8)", f"generated{number}.py", "exec"), {"np": np})
+        assert [site.file for site in window.sites] == [f"generated{number}.py"]
+
+
 def test_it_keeps_no_frame_array_or_code_alive(dm):
     namespace = {"np": np}
     exec("def make():\n    array = np.ones(9)\n    return array", namespace)

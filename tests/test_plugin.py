@@ -251,6 +251,17 @@ def test_markers_and_the_fixture_that_appear_late(run):
     """).assert_named_outcomes()
 
 
+@pytest.mark.parametrize("flags", [(), ("--devmem-report",)])
+def test_a_module_fixture_marks_every_test_of_its_module(run, flags):
+    source = """
+        @pytest.fixture(scope="module", autouse=True)
+        def marks(request): request.applymarker(pytest.mark.max_peak(1))
+        def test_failed_first(): np.empty(9)
+        def test_failed_second(): np.empty(9)
+    """
+    run(source, *flags).assert_named_outcomes()
+
+
 def test_a_budget_that_saw_nothing_warns(run):
     source = """
         @pytest.mark.max_peak(1)

@@ -199,7 +199,8 @@ void bind_ledger(nb::module_& m) {
   });
   m.def("reset_stats", [](int device) { ledger.reset_stats(checked_device(device)); });
   m.def("reset_all_stats", [] {
-    for (int device = 0; device < kDevices; device++) ledger.reset_stats(device);
+    for (uint64_t used = ledger.ever_touched(); used; used &= used - 1)
+      ledger.reset_stats(__builtin_ctzll(used));
   });
   m.def("exchange_touched",
         [](bool keep, uint64_t add) { return ledger.exchange_touched(keep ? ~0ull : 0, add); });

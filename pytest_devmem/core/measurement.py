@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, final
 
 from pytest_devmem.core.backend import Unseen
+from pytest_devmem.core.devices import CPU
 from pytest_devmem.core.knowledge import Assumption, Doubt
 from pytest_devmem.core.locations import ArrayType, Location
 from pytest_devmem.core.tracking import tracker
@@ -78,6 +79,9 @@ class Usage(NamedTuple):
     retained_sites: tuple[Site, ...] = ()
     ops: tuple[OpUsage, ...] = ()
     curve: tuple[int, ...] = ()
+
+
+IDLE = Usage(CPU)
 
 
 class Leak(NamedTuple):

@@ -13,6 +13,7 @@ from pytest_devmem.core.holders import find_holders
 from pytest_devmem.core.knowledge import knowledge
 from pytest_devmem.core.locations import array_type, location, op_name
 from pytest_devmem.core.measurement import (
+    IDLE,
     Basis,
     Blocks,
     Figure,
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from pytest_devmem._native import _Amount, _Group, _OpTotals, _Usage
 
 CATEGORIES = tuple("kernel" if c.name == "none" else c.name for c in _native.Category)
-_IDLE = Usage(CPU)
 
 
 def gpus_used() -> tuple[str, ...]:
@@ -44,8 +44,7 @@ class Window:
 
     def __init__(self, label: str = "", *, curve: bool = False) -> None:
         self.label = label
-        self._watches = [watch for backend in tracker.active if (watch := backend.watch())]
-        self._backends = len(tracker.active)
+        self._watches = [backend.watch() for backend in tracker.active]
         self.native = _native.Window(curve)
 
     def leaks(self, *, explain: bool = True) -> tuple[Leak, ...]:
@@ -81,9 +80,11 @@ class Window:
         knowledge.poll()
         rows = self.native.close()
         # A backend that started inside the window has covered it from its own start.
-        late = (backend.watch() for backend in tracker.active[self._backends :])
-        reports = [item for watch in (*self._watches, *late) if watch for item in watch()]
-
+        for backend in tracker.active[len(self._watches) :]:
+            self._watches.append(backend.watch())
+        reports: list[External | Unseen] = []
+        for watch in self._watches:
+            reports += watch() if watch else ()
         if (
             not (rows or reports or default or found or knowledge.simulation or tracker.broken)
             and not gpus_used()
@@ -103,7 +104,7 @@ class Window:
         return Measurement(
             tuple(usages.values()),
             judged,
-            _blank(NAMES[1]) if knowledge.simulation else _IDLE,
+            _blank(NAMES[1]) if knowledge.simulation else IDLE,
             self.label,
             knowledge.doubt,
             tuple(knowledge.assumptions),
@@ -115,7 +116,7 @@ class Window:
 @functools.lru_cache(maxsize=8)
 def _nothing(label: str) -> Measurement:
     """Most tests of most suites allocate no array."""
-    return Measurement((_IDLE,), (CPU,), _IDLE, label)
+    return Measurement((IDLE,), (CPU,), IDLE, label)
 
 
 def _basis(device: str, estimated: bool) -> Basis:
@@ -126,7 +127,7 @@ def _basis(device: str, estimated: bool) -> Basis:
 
 def _blank(device: str) -> Usage:
     if device == CPU and not knowledge.doubt:
-        return _IDLE
+        return IDLE
     return Usage(device, _basis(device, False), peak_high=None if knowledge.doubt else 0)
 
 

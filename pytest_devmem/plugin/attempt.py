@@ -32,9 +32,10 @@ if TYPE_CHECKING:
 class Attempt:
     declared: list[markers.Declaration] = []  # noqa: RUF012
     debug: frozenset[str] = frozenset()
-    marks_seen = -1
+    marks_seen = 0
     called = False
     decided = 0  # how many of the blocks' verdicts the call phase answered for
+    used_journal: Journal | None = None  # most tests never need one
     measurement: Measurement | None = None
     profile: "Profile | None" = None
     setup_window: Window | None = None
@@ -43,11 +44,17 @@ class Attempt:
 
     def __init__(self, item: pytest.Item, options: Options) -> None:
         self.item, self._options = item, options
-        self.journal = Journal(options.device, options.advise, True, self._absent)
         self.verdicts: list[Verdict] = []  # of markers and the baseline
         self.extras: Record = {}
         self.measured = options.measures_all
         self.uses_fixture = "devmem" in getattr(item, "fixturenames", ())
+
+    @property
+    def journal(self) -> Journal:
+        if self.used_journal is None:
+            options = self._options
+            self.used_journal = Journal(options.device, options.advise, True, self._absent)
+        return self.used_journal
 
     def _absent(self, error: AbsentDevice) -> NoReturn:
         __tracebackhide__ = True
@@ -56,18 +63,11 @@ class Attempt:
         raise skip(str(error))
 
     @property
-    def _budgeted(self) -> bool:
-        options = self._options
-        return bool(self.declared or self.uses_fixture or options.save or options.compare)
-
-    @property
     def wants_setup(self) -> bool:
-        return bool(self.declared) and any(
-            declaration.include_setup for declaration in self.declared
-        )
+        return any(declaration.include_setup for declaration in self.declared)
 
     def count_marks(self) -> int:
-        return len([mark for mark in self.item.own_markers if mark.name in HELP])
+        return sum(mark.name in HELP for mark in self.item.iter_markers())
 
     def declare(self) -> None:
         """Reads the markers, and chooses the allocator."""
@@ -106,7 +106,7 @@ class Attempt:
             raise SetupError(str(error)) from None
 
     def _settle(self) -> None:
-        if self._budgeted:
+        if self.declared or self.uses_fixture or self._options.save or self._options.compare:
             # pytest drops the last failure, and so its arrays, only once our window is open.
             held = [vars(sys).pop(f"last_{n}", None) for n in ("type", "value", "traceback", "exc")]
             if any(held):
@@ -133,13 +133,13 @@ class Attempt:
         assert window is not None
         if self._session:
             self.profile, self._session = self._session.collect_data(), None
-        # A failure's traceback keeps everything alive, so its leaks are not judged.
+        device = self._options.device and self._default_device(self._options.device)
         if not self.declared:
-            self.measurement = window.close(self._default_device())
+            self.measurement = window.close(device)
             return self.measurement
+        # A failure's traceback keeps everything alive, so its leaks are not judged.
         declared = [d for d in self.declared if not (failed and d.budget.kind == "max_leak")]
         leaky = {d.include_setup for d in declared if d.budget.kind == "max_leak"}
-        device = self._default_device()
         of_call = False in leaky if outer else bool(leaky)
         call = self.measurement = window.close(device, leaks=of_call)
         whole = outer.close(device, leaks=True in leaky) if outer else call
@@ -151,11 +151,10 @@ class Attempt:
             self.verdicts.append(self.journal.with_advice(verdict, profile))
         return call
 
-    def _default_device(self) -> str | None:
+    def _default_device(self, device: str) -> str | None:
         """A test with no budget runs on, even if the suite's device is absent."""
-        device = self._options.device
         try:
-            return device if device and tracker.expand(device) else None
+            return device if tracker.expand(device) else None
         except AbsentDevice:
             return None
 

@@ -28,7 +28,7 @@ def has_own_marker(node: Any) -> bool:
 
 
 def has_marker(node: Any) -> bool:
-    while node and not has_own_marker(node):
+    while node is not None and not (node.own_markers and has_own_marker(node)):
         node = node.parent
     return node is not None
 

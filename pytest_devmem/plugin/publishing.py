@@ -29,10 +29,9 @@ def advice_records(advice: Iterable["Advice"]) -> list[Record]:
 
 
 def publish(attempt: Attempt) -> Record:
-    item, journal = attempt.item, attempt.journal
-    record = test_record(
-        item.nodeid, attempt.measurement, attempt.verdicts, journal.verdicts, journal.windows
-    )
+    item, journal = attempt.item, attempt.used_journal
+    blocks, windows = (journal.verdicts, journal.windows) if journal else ((), ())
+    record = test_record(item.nodeid, attempt.measurement, attempt.verdicts, blocks, windows)
     record |= attempt.extras
     notes = []
     if record["budgets"]:

@@ -88,7 +88,8 @@ class Results:
         outcome = self._outcomes.pop(report.nodeid, "passed")
         if record := getattr(report, "devmem", None):
             record["outcome"] = outcome
-            self._notes.update(dict.fromkeys(record.get("notes", ())))
+            if "notes" in record:
+                self._notes.update(dict.fromkeys(record["notes"]))
             if self._keeps:
                 self._records[record["nodeid"]] = record
 

@@ -17,6 +17,7 @@ from pytest_devmem.core.tracking import tracker
 from pytest_devmem.plugin import findings, fixture_memory, options, outcomes, publishing
 from pytest_devmem.plugin.attempt import Attempt, SetupWindow
 from pytest_devmem.plugin.dry_run import inherited_doubt
+from pytest_devmem.plugin.marks import has_marker
 
 if TYPE_CHECKING:
     from pytest_devmem.api.facade import Devmem
@@ -38,6 +39,8 @@ class Runner:
         self._config, self._options = config, config.stash[options.KEY]
         self._attempt: Attempt | None = None
         self._results: Any = config.pluginmanager.get_plugin("devmem-results")
+        chosen = self._options
+        self._declares_for_all = chosen.max_peak is not None or chosen.debug or chosen.allocator
         self.in_call = False
         config.pluginmanager.register(_BuiltIn(), "devmem-backends")
         tracker.add(b for listed in config.hook.pytest_devmem_backends() for b in listed)
@@ -63,10 +66,11 @@ class Runner:
         if knowledge.simulation:
             knowledge.restart(inherited_doubt(item))
         _native.exchange_touched(False, 0)
-        self._attempt = Attempt(item, self._options)
-        self._attempt.declare()
-        if self._attempt.wants_setup:
-            self._config.pluginmanager.register(SetupWindow(self._attempt), _SETUP_WINDOW)
+        self._attempt = attempt = Attempt(item, self._options)
+        if self._declares_for_all or attempt.uses_fixture or has_marker(item):
+            attempt.declare()
+            if attempt.wants_setup:
+                self._config.pluginmanager.register(SetupWindow(attempt), _SETUP_WINDOW)
 
     def after_setup(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
@@ -125,9 +129,10 @@ class Runner:
         self, attempt: Attempt, own: BaseException | None, before: dict[str, int]
     ) -> BaseException | None:
         __tracebackhide__ = True
-        item, journal = attempt.item, attempt.journal
+        item = attempt.item
         if attempt.window:
-            events = findings.histories(attempt.window) if findings.is_out_of_memory(own) else None
+            exhausted = own is not None and findings.is_out_of_memory(own)
+            events = findings.histories(attempt.window) if exhausted else None
             measurement = attempt.close(failed=own is not None)
             if events is not None:
                 item.add_report_section(
@@ -139,6 +144,7 @@ class Runner:
             attempt.verdicts or attempt.uses_fixture or attempt.debug or knowledge.doubt
         ):
             return None
+        journal = attempt.journal
         failed = [verdict for verdict in attempt.verdicts if verdict.fails] + journal.unraised
         attempt.decided = len(journal.verdicts)
         outcome = outcomes.conclude(own, failed, [*attempt.verdicts, *journal.verdicts])
@@ -191,9 +197,10 @@ class Runner:
         try:
             yield
             # A block in a fixture ends here.
-            late = attempt.journal.verdicts[attempt.decided :] if attempt.called else []
-            if any(verdict.outcome == "undecided" for verdict in late):
-                raise outcomes.skip(explain.skip_reason(late, knowledge.doubt))
+            if attempt.called and attempt.used_journal:
+                late = attempt.journal.verdicts[attempt.decided :]
+                if any(verdict.outcome == "undecided" for verdict in late):
+                    raise outcomes.skip(explain.skip_reason(late, knowledge.doubt))
             if attempt.debug and not knowledge.simulation and (damage := findings.overwrites()):
                 raise AssertionError(damage)
         finally:

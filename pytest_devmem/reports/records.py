@@ -6,7 +6,7 @@ from typing import Any
 from pytest_devmem.core.budgets import Verdict
 from pytest_devmem.core.devices import CPU
 from pytest_devmem.core.locations import short_path
-from pytest_devmem.core.measurement import Measurement, Site, Usage
+from pytest_devmem.core.measurement import IDLE, Measurement, Site, Usage
 from pytest_devmem.core.text import printable
 
 Record = dict[str, Any]
@@ -62,15 +62,14 @@ def usage_record(usage: Usage) -> Record:
     return record
 
 
-_IDLE = Usage(CPU)
-_IDLE_DEVICES = {CPU: usage_record(_IDLE)}  # shared by all the tests that allocate nothing
+_IDLE_DEVICES = {CPU: usage_record(IDLE)}  # shared by all the tests that allocate nothing
 
 
-def _devices(measurement: Measurement, also: Sequence[str] = ()) -> Record:
-    if measurement.usages == (_IDLE,) and not also:
+def _devices(measurement: Measurement, verdicts: Sequence[Verdict] = ()) -> Record:
+    if measurement.usages == (IDLE,) and not verdicts:
         return _IDLE_DEVICES
     used = (usage.device for usage in measurement.usages if usage.allocations)
-    names = dict.fromkeys((*measurement.judged, *also, *used))
+    names = dict.fromkeys((*measurement.judged, *(v.device for v in verdicts), *used))
     return {name: usage_record(measurement.on(name)) for name in names}
 
 
@@ -102,11 +101,16 @@ def test_record(
     record: Record = {
         "nodeid": nodeid,
         "outcome": "passed",
-        "budgets": [verdict_record(verdict, True) for verdict in declared]
-        + [verdict_record(verdict, False) for verdict in blocks],
-        "devices": _devices(measurement, [v.device for v in declared]) if measurement else {},
-        "windows": [{"label": window.label, "devices": _devices(window)} for window in windows],
+        "budgets": [],
+        "devices": _devices(measurement, declared) if measurement else {},
+        "windows": [],
     }
+    for verdict in declared:
+        record["budgets"].append(verdict_record(verdict, True))
+    for verdict in blocks:
+        record["budgets"].append(verdict_record(verdict, False))
+    for window in windows:
+        record["windows"].append({"label": window.label, "devices": _devices(window)})
     if measurement:
         record["judged"] = list(measurement.judged)
         if doubt := measurement.doubt:
@@ -116,6 +120,14 @@ def test_record(
         if measurement.unmeasured:
             record["unmeasured"] = sorted({u.reason for u in measurement.unmeasured if not u.only})
     return record
+
+
+def is_idle(record: Record) -> bool:
+    """No budget, and nothing allocated."""
+    devices = record["devices"]
+    return not record["budgets"] and (
+        devices is _IDLE_DEVICES or not any(usage["total"] for usage in devices.values())
+    )
 
 
 def shown_devices(record: Record) -> list[str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pytest_devmem.core.sizes import format_size
 from pytest_devmem.core.text import counted, printable, width
-from pytest_devmem.reports.records import Record, peak_budgets, share, shown_devices
+from pytest_devmem.reports.records import Record, is_idle, peak_budgets, share, shown_devices
 
 _ROWS, _TOP = 25, 5
 _HEADS = ("peak", "budget", "used", "retained", "allocs")
@@ -145,7 +145,7 @@ def _left_behind(rows: list[tuple[Record, str]], count: int, columns: int) -> It
 def report_lines(
     records: Sequence[Record], columns: int = 80, *, verbose: bool = False
 ) -> list[str]:
-    active = [r for r in records if r["budgets"] or any(u["total"] for u in r["devices"].values())]
+    active = [record for record in records if not is_idle(record)]
     rows = [(record, device) for record in active for device in shown_devices(record)]
     rows.sort(key=lambda row: (-row[0]["devices"][row[1]]["peak"], row[0]["nodeid"]))
     lines: list[str] = []

@@ -27,8 +27,7 @@ nb::list grouped(const std::vector<Held>& blocks) {
   std::unordered_map<uint64_t, size_t> index;
   for (const Held& block : blocks) {
     const Origin& origin = block.origin;
-    const uint64_t key = mix(origin.shape.hash(), uint64_t{origin.site} << 32 | origin.op);
-    const auto [at, fresh] = index.try_emplace(key, groups.size());
+    const auto [at, fresh] = index.try_emplace(origin.hash(), groups.size());
     if (fresh) groups.push_back({&origin, 0, 0});
     groups[at->second].bytes += block.bytes;
     groups[at->second].blocks++;

@@ -51,17 +51,14 @@ void bind_recorder(nb::module_& m) {
       .def("ops",
            [](const Recording& self) {
              return rows(self.ops.events, [](const OpEvent& e) {
-               return nb::make_tuple(e.serial, e.variant, e.start, e.end, e.first_tick, e.last_tick,
-                                     e.thread, e.stack);
+               return nb::make_tuple(e.serial, e.variant, e.start, e.end, e.thread);
              });
            })
-      .def("uses",
-           [](const Recording& self) {
-             return rows(self.uses, [](const UseEvent& e) {
-               return nb::make_tuple(e.block, e.op_serial, e.tick,
-                                     e.stream == kAnyStream ? nb::none() : nb::cast(e.stream),
-                                     e.flags);
-             });
+      .def("trace",
+           [](const Recording& self, int device, nb::type_object step, nb::type_object use,
+              nb::type_object buffer, nb::callable describe_step, nb::callable describe_origin) {
+             return build_trace(self, checked_device(device), step, use, buffer, describe_step,
+                                describe_origin);
            })
       .def("take_timed", [](Recording& self) {
         const std::lock_guard guard(ledger.lock);

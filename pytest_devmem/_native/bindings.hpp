@@ -27,6 +27,11 @@ void bind_patching(nb::module_& m);
 nb::object to_python(const Shape& shape);  // (kind, itemsize, dims) or None
 nb::tuple to_python(const OpTotals& totals);
 
+class Recorder;
+nb::tuple build_trace(const Recorder& recorder, Device device, nb::handle step_type,
+                      nb::handle use_type, nb::handle buffer_type, nb::handle describe_step,
+                      nb::handle describe_origin);
+
 inline Device checked_device(int device) {
   if (device < 0 || device >= kDevices) throw nb::value_error("at most 63 GPUs are supported");
   return static_cast<Device>(device);

@@ -81,11 +81,21 @@ class Occupancy {
   std::vector<Span> taken_;
 };
 
-std::vector<uint64_t> pack(const std::vector<Interval>& intervals) {
-  // Two intervals overlap exactly when one holds the other's start.
-  std::vector<uint64_t> starts, offsets(intervals.size());
+// Intervals that overlap all hold the last start before the first of them ends.
+std::vector<uint64_t> last_starts(const std::vector<Interval>& intervals) {
+  std::vector<uint64_t> starts, last;
   for (const auto& [start, end, size] : intervals) starts.push_back(start);
   std::sort(starts.begin(), starts.end());
+  for (const auto& [start, end, size] : intervals)
+    if (start < end) last.push_back(std::lower_bound(starts.begin(), starts.end(), end)[-1]);
+  std::sort(last.begin(), last.end());
+  last.erase(std::unique(last.begin(), last.end()), last.end());
+  return last;
+}
+
+std::vector<uint64_t> pack(const std::vector<Interval>& intervals) {
+  const std::vector<uint64_t> starts = last_starts(intervals);
+  std::vector<uint64_t> offsets(intervals.size());
   const auto moment = [&](uint64_t time) {
     return std::lower_bound(starts.begin(), starts.end(), time) - starts.begin();
   };

@@ -84,6 +84,7 @@ struct Origin {
   SiteId site = 0;
   NameId op = 0;
   Shape shape;
+  uint64_t hash() const { return mix(shape.hash(), uint64_t{site} << 32 | op); }
 };
 
 struct Block {

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from operator import add, itemgetter
 from typing import NamedTuple
 
 from pytest_devmem import _native
@@ -31,11 +32,11 @@ def pack(intervals: Sequence[Interval]) -> list[int]:
 
 
 def floor(intervals: Sequence[Interval], reserved: int | None = None) -> Floor:
-    deltas = [0] * (max((end for _, end, _ in intervals), default=0) + 1)
+    deltas = [0] * (max(map(itemgetter(1), intervals), default=0) + 1)
     for start, end, size in intervals:
         deltas[start] += size
         deltas[end] -= size
-    tops = (offset + size for offset, (_, _, size) in zip(pack(intervals), intervals, strict=True))
+    tops = map(add, pack(intervals), map(itemgetter(2), intervals))
     return Floor(max(accumulate(deltas)), max(tops, default=0), reserved)
 
 

@@ -2,7 +2,9 @@
 
 import heapq
 import math
+from collections.abc import Iterator
 from itertools import accumulate
+from operator import itemgetter
 from typing import NamedTuple
 
 from pytest_devmem.analysis.trace import (
@@ -19,6 +21,7 @@ from pytest_devmem.core.sizes import format_size
 from pytest_devmem.core.text import counted, printable
 
 _LISTED = 12
+_Span = tuple[Buffer, int, int, Step, Step | None]  # the fields of a Move that may be made
 
 
 class Move(NamedTuple):
@@ -92,69 +95,68 @@ def why_pinned(buffer: Buffer) -> str | None:
         return "a graph depends on it"
     if flags & EXPORTED:
         return "its address was exported"
-    home = None
-    for _, step, flags, stream in buffer.uses:
-        if stream is not None and stream != (home := stream if home is None else home):
-            return "another stream depends on it"
+    if buffer.crosses_streams:
+        return "another stream depends on it"
+    for _, step, flags, _ in buffer.uses:
         if flags & RESULT and step != buffer.step:
             return "it is an output that aliases an operand"
     return None
 
 
-def _idle_spans(trace: Trace, buffer: Buffer, over: list[int]) -> list[Move]:
+def _idle_spans(trace: Trace, buffer: Buffer, over: list[int]) -> Iterator[_Span]:
     """Between its uses, where the device is too full at some point."""
-    if buffer.step < 0:
-        return []
-    spans, last = [], trace.steps[buffer.step]
+    last = trace.steps[buffer.step]
     idle_from = max(buffer.start, last.last) + 1
     for tick, index, _, _ in buffer.uses:
-        step = trace.steps[index]
-        if index >= 0 and step.first > idle_from and over[step.first] > over[idle_from]:
-            spans.append(Move(buffer, idle_from, step.first, last, step))
         if index >= 0:
-            tick, last = max(tick, step.last), step
-        idle_from = max(idle_from, tick + 1)
+            step = trace.steps[index]
+            if step.first > idle_from and over[step.first] > over[idle_from]:
+                yield buffer, idle_from, step.first, last, step
+            last = step
+            tick = step.last if step.last > tick else tick
+        idle_from = tick + 1 if tick >= idle_from else idle_from
     if idle_from < buffer.end and over[buffer.end] > over[idle_from]:
-        spans.append(Move(buffer, idle_from, buffer.end, last, None))
-    return spans
+        yield buffer, idle_from, buffer.end, last, None
 
 
 def plan(trace: Trace, capacity: int) -> Plan:
     """Sweeps through time. Whenever the device is too full, evicts what is needed last."""
-    levels = trace.levels()
-    over = [0, *accumulate(level > capacity for level in levels)]  # ticks so far that were over
-    spans, pinned = [], []
+    levels = trace.levels
+    over = [0, *accumulate([level > capacity for level in levels])]  # ticks so far that were over
+    spans: list[_Span] = []
+    pinned = []
     for buffer in trace.buffers:
         if over[buffer.end] == over[buffer.start]:
             continue
         if reason := why_pinned(buffer):
             pinned.append(Pinned(buffer, reason))
-        else:
+        elif buffer.step >= 0:
             spans += _idle_spans(trace, buffer, over)
-    spans.sort(key=lambda span: span.evict)
+    spans.sort(key=itemgetter(1))
 
     moves: list[Move] = []
     idle: list[tuple[int, int, int]] = []
-    returning: dict[int, int] = {}
+    returning = [0] * len(levels)
     away = begun = 0
     for tick, level in enumerate(levels):
-        away -= returning.pop(tick, 0)
+        away -= returning[tick]
         if level - away <= capacity:
             continue
-        while begun < len(spans) and spans[begun].evict <= tick:
-            heapq.heappush(idle, (-spans[begun].prefetch, -spans[begun].buffer.size, begun))
+        while begun < len(spans) and (span := spans[begun])[1] <= tick:
+            if span[2] > tick:
+                heapq.heappush(idle, (-span[2], -span[0].size, begun))
             begun += 1
         while level - away > capacity and idle and -idle[0][0] > tick:
-            move = spans[heapq.heappop(idle)[2]]
+            move = Move(*spans[heapq.heappop(idle)[2]])
             moves.append(move)
             away += move.buffer.size
-            returning[move.prefetch] = returning.get(move.prefetch, 0) + move.buffer.size
+            returning[move.prefetch] += move.buffer.size
 
     changes = [c for m in moves for c in ((m.evict, -m.buffer.size), (m.prefetch, m.buffer.size))]
     return Plan(
         capacity,
         trace.peak,
-        max(trace.levels(changes)),
+        trace.peak_with(changes),
         tuple(sorted(moves, key=lambda move: move.evict)),
         tuple(sorted(pinned, key=lambda entry: -entry.buffer.size)),
     )

@@ -57,6 +57,14 @@ class Buffer(NamedTuple):
             flags |= use.flags
         return flags
 
+    @property
+    def crosses_streams(self) -> bool:
+        home = None
+        for _, _, _, stream in self.uses:
+            if stream is not None and stream != (home := stream if home is None else home):
+                return True
+        return False
+
 
 @final
 @dataclass(frozen=True)
@@ -76,20 +84,24 @@ class Trace:
             deltas[buffer.end] -= buffer.size
         return deltas
 
-    def levels(self, changes: Iterable[Change] = ()) -> list[int]:
-        """The live bytes after each tick, replayed with `changes`."""
-        deltas = self._deltas.copy()
-        for tick, delta in changes:
-            deltas[tick] += delta
-        return list(accumulate(deltas))
+    @cached_property
+    def levels(self) -> list[int]:
+        """The live bytes after each tick."""
+        return list(accumulate(self._deltas))
 
     @cached_property
     def peak(self) -> int:
-        return max(self.levels())
+        return max(self.levels)
+
+    def peak_with(self, changes: Iterable[Change]) -> int:
+        deltas = self._deltas.copy()
+        for tick, delta in changes:
+            deltas[tick] += delta
+        return max(accumulate(deltas))
 
     @cached_property
     def at_peak(self) -> list[Buffer]:
         """The buffers live at the first peak, largest first."""
-        tick = self.levels().index(self.peak)
+        tick = self.levels.index(self.peak)
         live = [buffer for buffer in self.buffers if buffer.start <= tick < buffer.end]
         return sorted(live, key=lambda buffer: -buffer.size)

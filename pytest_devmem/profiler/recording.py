@@ -143,7 +143,7 @@ class Recording:
     def timeline(self) -> list[TimedOp]:
         ops = [
             TimedOp(self.variants[variant], thread, start - self.start, end - self.start, serial)
-            for serial, variant, start, end, _, _, thread, _ in self.recorder.ops()
+            for serial, variant, start, end, thread in self.recorder.ops()
             if start >= self.start  # one that was under way has no start
         ]
         ops += [
@@ -173,50 +173,18 @@ class Recording:
         ]
 
     def trace(self, device: str) -> Trace:
-        number = NAMES.index(device)
-        events = [row for row in self.recorder.memory() if row[2] == number]
-        ops = sorted((row for row in self.recorder.ops() if row[4]), key=lambda row: row[4])
-        use_rows = self.recorder.uses()
-        ticks = [row[0] for row in events[:1] + events[-1:]]
-        ticks += [row[2] for row in use_rows[:1] + use_rows[-1:]]
-        ticks += [ops[0][4], max(row[5] for row in ops)] if ops else []
-        base = min(ticks, default=0)
-        length = max(ticks, default=0) - base + 1
-
         @cache
         def frames(stack: int) -> tuple[Location, ...]:
             return tuple(map(location, _native.stack(stack)))
 
-        heads = [
-            (op.name, op.category, location(row[1]))
-            for row, op in zip(self._rows, self.variants, strict=True)
-        ]
-        tails = [
-            (tuple(filter(None, map(array_type, row[6]))), array_type(row[7]), row[5])
-            for row in self._rows
-        ]
-        new: Any = tuple.__new__  # half the cost of a NamedTuple's own constructor
-        steps = [
-            new(Step, (*heads[k], first - base, last - base, frames(stack), *tails[k], thread))
-            for _, k, _, _, first, last, thread, stack in ops
-        ]
-        index = {row[0]: position for position, row in enumerate(ops)}
-        uses: defaultdict[int, list[Use]] = defaultdict(list)
-        for block, serial, tick, stream, flags in use_rows:
-            uses[block].append(new(Use, (tick - base, index.get(serial, -1), flags, stream)))
-        ends = {row[4]: row[0] - base for row in events if row[3]}
-        buffers = [
-            Buffer(
-                size,
-                tick - base,
-                ends.get(block, length),
-                index.get(serial, -1),
-                tuple(uses.get(block, ())),
-                location(site),
-                op_name(op),
-                array_type(shape),
-            )
-            for tick, _, _, freed, block, serial, _, size, _, site, op, shape in events
-            if not freed
-        ]
-        return Trace(device, tuple(buffers), tuple(steps), length)
+        def step(variant: int, stack: int) -> tuple[object, ...]:
+            name, site, _, _, _, composite, inputs, output, totals, *_ = self._rows[variant]
+            arrays = tuple(filter(None, map(array_type, inputs)))
+            kind = op_name(name), CATEGORIES[totals[0]], location(site)
+            return *kind, frames(stack), arrays, array_type(output), composite
+
+        def origin(site: int, op: int, shape: Any) -> tuple[object, ...]:
+            return location(site), op_name(op), array_type(shape)
+
+        parts = self.recorder.trace(NAMES.index(device), Step, Use, Buffer, step, origin)
+        return Trace(device, *parts)

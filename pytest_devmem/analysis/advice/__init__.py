@@ -29,7 +29,7 @@ def advise(trace: Trace) -> tuple[Advice, ...]:
     found = {}
     for proposal in filter(None, proposals):
         kind, file, line, text, edits, changes = proposal
-        after = max(trace.levels(changes))
+        after = trace.peak_with(changes)
         if after <= 0.99 * trace.peak:
             message = f"{text} lowers the peak to {format_size(after)}"
             found[kind, file, edits] = Advice(kind, file, line, after, message, edits)

@@ -34,24 +34,25 @@ def free_earlier(program: Program, buffer: Buffer) -> Proposal | None:
         return None
 
     changes: list[Change] = []
+    assigned, needed = last_line(owner.statement), last_line(last)
     for same in program.by_location[buffer.location]:
         other = program.owner(same)
         if not other or other.statement is not owner.statement:
             continue
         # It would be freed before the first step that is past the last statement.
-        for index in range(max([same.step, *(use.step for use in same.uses)]) + 1, len(steps)):
+        for index in range(max([same.step] + [use.step for use in same.uses]) + 1, len(steps)):
             if steps[index].first > same.end:
                 break
             line = program.line_in(steps[index], source, owner.function)
-            if line is None or not last_line(owner.statement) < line <= last_line(last):
+            if line is None or not assigned < line <= needed:
                 changes += [(steps[index].first, -same.size), (same.end, same.size)]
                 break
 
     used = max(m.lineno for m in owner.mentions if not isinstance(m.ctx, ast.Del))
-    after = "" if used == last_line(last) else f" after line {last_line(last)}"
+    after = "" if used == needed else f" after line {needed}"
     text = f"`{name}` is last used at line {used}: {'moving ' * bool(movable)}`del {name}`{after}"
     edits = (
-        source.insert(last_line(last) + 1, last, f"del {name}"),
+        source.insert(needed + 1, last, f"del {name}"),
         *(source.replace(old, ["pass"] * (len(source.siblings(old)) == 1)) for old in movable),
     )
     return Proposal("free_earlier", source.file, used, text, edits, changes)

@@ -109,8 +109,8 @@ def in_place(program: Program, buffer: Buffer) -> Proposal | None:
         return None
     on_line = (i for i, step in enumerate(steps) if step.location.end_line == value.end_lineno)
     roots = [i for i in on_line if program.node(steps[i].location) is value]
-    chains = [_chain(program, source, index) for index in roots]
-    first = chains[0] if chains else None
+    first = _chain(program, source, roots[0]) if roots else None
+    chains = [_chain(program, source, index) for index in roots] if first else []
     if not first or any(not chain or chain.links != first.links for chain in chains):
         return None  # an edit must suit every time that the statement ran
 

@@ -39,8 +39,9 @@ class Program:
         self.trace = trace
         self.module = "numpy" if trace.device == CPU else "cupy"
         self.by_location: defaultdict[Location, list[Buffer]] = defaultdict(list)
-        self.made_by: defaultdict[int, list[Buffer]] = defaultdict(list)
-        self.used_by: defaultdict[int, list[tuple[Buffer, int]]] = defaultdict(list)
+        # By step. The extra list at the end takes what belongs to step -1.
+        self.made_by: list[list[Buffer]] = [[] for _ in range(len(trace.steps) + 1)]
+        self.used_by: list[list[tuple[Buffer, int]]] = [[] for _ in self.made_by]
         for buffer in trace.buffers:
             self.by_location[buffer.location].append(buffer)
             self.made_by[buffer.step].append(buffer)
@@ -62,8 +63,7 @@ class Program:
 
     def all_uses_seen(self, buffer: Buffer) -> bool:
         hidden = buffer.flags & (EXPORTED | GRAPH | POINTERS)
-        streams = {use.stream for use in buffer.uses} - {None}
-        return not hidden and len(streams) < 2 and buffer.end < self.trace.length
+        return not hidden and not buffer.crosses_streams and buffer.end < self.trace.length
 
     def result(self, index: int) -> Buffer | None:
         """The buffer that a step returned, if it returned just one."""

@@ -37,11 +37,11 @@ def _narrowed(program: Program, place: Location) -> list[Buffer] | None:
     """The buffers that would halve, or None if that cannot be told."""
     narrow: dict[int, Buffer] = {}
     for index, step in enumerate(program.trace.steps):
-        made = [buffer for buffer in program.made_by.get(index, ()) if _is_wide(buffer)]
+        made = [buffer for buffer in program.made_by[index] if _is_wide(buffer)]
         if step.location == place and not _promotes(step):
             return None  # the edit would change this call too
         if step.location != place:
-            reads = [b for b, flags in program.used_by.get(index, ()) if flags & READ]
+            reads = [b for b, flags in program.used_by[index] if flags & READ]
             narrowed = sum(id(buffer) in narrow for buffer in reads)
             if not narrowed or sum(buffer.size for buffer in made) < program.trace.peak // 1000:
                 continue

@@ -118,7 +118,7 @@ def test_a_bom_or_crlf_reads_the_same(tmp_path, encoding, newline):
         (STORED.replace('"peak": ', '"peak": -'), "wrong value"),
         (STORED.replace('"version"', '"version": 1, "version"'), "appears twice"),
         ('{"version": 1, "tests": []}', "has no 'environments'"),
-        ("[" * 100_000 + "}", "recursion"),
+        ("[" * 100_000 + "}", "nested too deeply"),
     ],
     ids=lambda value: value if len(value) < 25 else "",
 )

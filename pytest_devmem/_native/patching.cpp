@@ -3,6 +3,7 @@
 #include <unistd.h>
 #ifdef __linux__
 #include <link.h>
+#include <sys/syscall.h>
 #endif
 
 #include "bindings.hpp"
@@ -38,6 +39,17 @@ size_t rebind([[maybe_unused]] nb::bytes prefix, [[maybe_unused]] uintptr_t from
   return slots.size();
 }
 
+// A file for a patched library. conda's Python is built without os.memfd_create.
+int memory_file([[maybe_unused]] const char* name) {
+  errno = ENOSYS;
+#ifdef __linux__
+  constexpr unsigned kCloseOnExec = 1;
+  if (const long file = syscall(SYS_memfd_create, name, kCloseOnExec); file >= 0) return file;
+#endif
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw nb::python_error();
+}
+
 }  // namespace
 
 void overwrite(void* where, void* value) {
@@ -49,6 +61,7 @@ void overwrite(void* where, void* value) {
 
 void bind_patching(nb::module_& m) {
   m.def("rebind", rebind);
+  m.def("memory_file", memory_file);
   m.def("read_capsule", [](nb::capsule capsule) {
     return std::pair(reinterpret_cast<uintptr_t>(capsule.data()), std::string(capsule.name()));
   });

@@ -100,7 +100,9 @@ def read_json(path: Path, kind: str, shape: object) -> dict[str, Any]:
         if error.pos >= len(text.rstrip()) or not text.rstrip().endswith("}"):
             raise refuse(f"it is empty, cut off or not JSON (line {error.lineno})") from None
         raise refuse(f"it is not valid JSON: {error.msg} at line {error.lineno}") from None
-    except (RecursionError, ValueError) as error:
+    except RecursionError:
+        raise refuse("it is nested too deeply") from None
+    except ValueError as error:
         raise refuse(str(error)) from None
     version = document.get("version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:

@@ -9,6 +9,7 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from types import ModuleType, SimpleNamespace
 from typing import Any, final
 
+from pytest_devmem import _native
 from pytest_devmem.dry_run.elf import unlink
 
 Patch = Callable[[Any], None]
@@ -25,7 +26,7 @@ class _Loader(ExtensionFileLoader):
             image = bytearray(file.read())
         unlink(image, self._resolve)
         # Never closed: the dynamic loader knows a library by its path.
-        descriptor = os.memfd_create(spec.name)
+        descriptor = _native.memory_file(spec.name)
         with open(descriptor, "wb", closefd=False) as file:
             file.write(image)
         spec.origin = f"/proc/self/fd/{descriptor}"

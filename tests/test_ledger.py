@@ -55,6 +55,20 @@ def test_new_code_at_the_address_of_dead_code_has_its_own_site(dm):
         assert [site.file for site in window.sites] == [f"generated{number}.py"]
 
 
+def test_a_librarys_generator_is_charged_to_the_line_that_resumes_it(dm):
+    library = {"np": np}
+    source = "def blocks():\n    yield np.empty(1)\n    yield np.empty(2)"
+    exec(compile(source, f"{np.__path__[0]}/generated.py", "exec"), library)
+    blocks = library["blocks"]()
+    with dm.measure() as window:
+        kept = [next(blocks)]
+        kept += [next(blocks)]
+    assert [(site.bytes, site.source) for site in window.sites] == [
+        (16, "kept += [next(blocks)]"),
+        (8, "kept = [next(blocks)]"),
+    ]
+
+
 def test_it_keeps_no_frame_array_or_code_alive(dm):
     namespace = {"np": np}
     exec("def make():\n    array = np.ones(9)\n    return array", namespace)

@@ -147,7 +147,7 @@ void track_numpy(nb::handle api_capsule, int major) {
   if (handler->version != 1) throw nb::type_error("unknown version of the memory handler");
   api = table;
   set_numpy_abi(major);
-  auto* type = static_cast<PyTypeObject*>(api[kArrayType]);
+  auto* type = numpy_array_type = static_cast<PyTypeObject*>(api[kArrayType]);
   add_array_type(type, describe_array, nullptr);
   NewbornArray::watch(type, type);
   numpy = handler->functions;

@@ -239,6 +239,12 @@ bool succeeded(const Hook& hook, Word result) {
   return hook.returns_status ? static_cast<int>(result) >= 0 : result != 0;
 }
 
+// Slicing a NumPy array is the commonest call of all, and adds nothing to its op's cost.
+bool is_host_view(const Hook& hook, PyObject* array, bool allocated) {
+  return !allocated && hook.cost == Cost::gather && hook.convention == Convention::one &&
+         Py_IS_TYPE(array, numpy_array_type);
+}
+
 // With windows only: the outermost call is counted, and nothing is timed.
 inline Word call_counted(Word a, Word b, Word c, Word d, Hook& hook, Thread& thread) {
   if (thread.depth || hook.cost >= Cost::address) return hook.original(a, b, c, d);
@@ -248,9 +254,11 @@ inline Word call_counted(Word a, Word b, Word c, Word d, Hook& hook, Thread& thr
   const uint64_t allocations = op.allocations;
   thread.depth = 1;
   const Word result = hook.original(a, b, c, d);
-  if (hook.cost != Cost::none && succeeded(hook, result)) {
+  const bool allocated = op.allocations != allocations;
+  if (hook.cost != Cost::none && succeeded(hook, result) &&
+      !is_host_view(hook, object(a), allocated)) {
     thread.describing = true;
-    account(thread, hook, place, a, b, c, d, result, op.allocations != allocations);
+    account(thread, hook, place, a, b, c, d, result, allocated);
     thread.describing = false;
   }
   thread.depth = 0;

@@ -56,7 +56,7 @@ void add_array_type(PyTypeObject* type, Describe describe, PyObject* callback) {
 bool describe(PyObject* object, Operand& operand) {
   constexpr unsigned long kNeverArrays = Py_TPFLAGS_LONG_SUBCLASS | Py_TPFLAGS_TUPLE_SUBCLASS |
                                          Py_TPFLAGS_UNICODE_SUBCLASS | Py_TPFLAGS_TYPE_SUBCLASS;
-  if (Py_TYPE(object)->tp_flags & kNeverArrays) return false;
+  if (Py_TYPE(object)->tp_flags & kNeverArrays || PySlice_Check(object)) return false;
   for (const ArrayType& entry : array_types) {
     if (!PyObject_TypeCheck(object, entry.type)) continue;
     operand.foreign = !entry.describe;

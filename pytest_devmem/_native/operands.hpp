@@ -23,6 +23,8 @@ using Describe = bool (*)(PyObject* array, Operand& operand);
 void add_array_type(PyTypeObject* type, Describe describe, PyObject* callback);
 bool describe(PyObject* object, Operand& operand);
 
+inline PyTypeObject* numpy_array_type = nullptr;
+
 // NumPy's dtype objects, which CuPy uses too.
 void set_numpy_abi(int major);
 void read_dtype(PyObject* dtype, Shape& shape);

@@ -73,6 +73,13 @@ class RecentCallers {
 };
 
 RecentCallers recent;
+
+// While a library's frame lives, its callers stand still, unless one of them can be resumed.
+struct {
+  PyFrameObject* top = nullptr;  // only compared
+  Caller caller;
+} last_walk;
+
 Tables& tables = *new Tables;
 Py_ssize_t extra_index = -1, trace_lines_offset = -1;
 
@@ -148,8 +155,7 @@ inline CodeInfo& info_of(PyCodeObject* code) {
   return info;
 }
 
-PyFrameObject* back_of(PyFrameObject* frame) {
-  const NoCollection pause;
+PyFrameObject* back_of(PyFrameObject* frame, const NoCollection&) {
   PyFrameObject* back = PyFrame_GetBack(frame);
   Py_XDECREF(back);  // it is running, so the interpreter holds it
   return back;
@@ -183,9 +189,17 @@ inline SiteId site_of(uint32_t instruction, PyCodeObject* code, CodeInfo& info) 
   return id;
 }
 
-PyFrameObject* top_frame() {
-  const NoCollection pause;
-  return PyEval_GetFrame();
+// Frame objects are recycled, so their address cannot tell two calls apart. The boolean
+// f_trace_lines starts at 1 in each, and its other bits mean nothing to Python.
+enum Mark : char { kVisited = 2, kWalked = 4 };
+
+char& marks_of(PyFrameObject* frame) { return reinterpret_cast<char*>(frame)[trace_lines_offset]; }
+
+bool mark(PyFrameObject* frame, Mark mark) {
+  char& marks = marks_of(frame);
+  if (!marks || marks & mark) return false;
+  marks |= mark;
+  return true;
 }
 
 // The running instruction's address is the eighth word of an interpreter frame in Python 3.11 to
@@ -207,17 +221,26 @@ void remember([[maybe_unused]] const void* address, [[maybe_unused]] PyCodeObjec
 }
 
 [[gnu::noinline]] Caller walk_to_caller(const void* address) {
+  const NoCollection pause;
+  PyFrameObject* const top = PyEval_GetFrame();
+  if (top && top == last_walk.top && marks_of(top) & kWalked) return last_walk.caller;
   Caller caller;
-  PyFrameObject* const top = top_frame();
-  for (PyFrameObject* frame = top; frame; frame = back_of(frame)) {
+  int flags = 0;
+  for (PyFrameObject* frame = top; frame; frame = back_of(frame, pause)) {
     PyCodeObject* code = code_of(frame);
     CodeInfo& info = info_of(code);
     if (info.role == Role::user || info.role == Role::runner) {
       caller.instruction = instruction_of(frame);
       caller.site = site_of(caller.instruction, code, info);
-      if (frame == top) remember(address, code, info, caller);
+      if (frame == top) {
+        remember(address, code, info, caller);
+      } else if (!(flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR))) {
+        mark(top, kWalked);
+        last_walk = {top, caller};
+      }
       break;
     }
+    flags |= code->co_flags;
     if (info.role == Role::library) {
       if (!info.name) info.name = intern_name(info.function);
       caller.importing |= info.module_level;
@@ -249,6 +272,7 @@ void init_sites() {
 void add_path_rule(std::string prefix, Role role, Category category) {
   if (!prefix.empty()) tables.rules.push_back({std::move(prefix), role, category});
   recent.clear();
+  last_walk.top = nullptr;
 }
 
 Caller find_caller(const PyThreadState* state) {
@@ -258,14 +282,7 @@ Caller find_caller(const PyThreadState* state) {
   return walk_to_caller(address);
 }
 
-// Frame objects are recycled, so their address cannot tell two calls apart. The boolean
-// f_trace_lines starts at 1 in each, and 2 means the same to Python.
-bool first_visit(PyFrameObject* frame) {
-  char& flag = reinterpret_cast<char*>(frame)[trace_lines_offset];
-  if (flag != 1) return false;
-  flag = 2;
-  return true;
-}
+bool first_visit(PyFrameObject* frame) { return mark(frame, kVisited); }
 
 const Site& site(SiteId id) { return tables.sites.at(id); }
 
@@ -273,7 +290,8 @@ uint32_t current_stack() {
   SiteId sites[kMaxStack];
   size_t depth = 0;
   uint64_t hash = 0;
-  for (PyFrameObject* frame = top_frame(); frame; frame = back_of(frame)) {
+  const NoCollection pause;
+  for (PyFrameObject* frame = PyEval_GetFrame(); frame; frame = back_of(frame, pause)) {
     PyCodeObject* code = code_of(frame);
     CodeInfo& info = info_of(code);
     if (info.role == Role::runner) break;

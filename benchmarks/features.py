@@ -27,7 +27,10 @@ def results(source):
 
 def dry_run():
     start = "from pytest_devmem.dry_run.start import start_dry_run; start_dry_run()"
-    pairs = (costs({"plain": ["-c", "import cupy"], "ours": ["-c", start]}) for _ in range(5))
+    pairs = (
+        costs({"plain": ["-c", "import cupy"], "ours": ["-c", f"{start}; import cupy"]})
+        for _ in range(5)
+    )
     added = statistics.median(pair["ours"] - pair["plain"] for pair in pairs)
     row("dry run: start-up, beyond importing CuPy", added, 0.3, " s")
     small, large, profiled, huge = results(f"""
@@ -94,7 +97,7 @@ def analysis():
             print("RESULT", *times)
         """).results
 
-    few = [min(column) for column in zip(*(seconds(100_000) for _ in range(3)), strict=True)]
+    few = list(map(statistics.median, zip(*(seconds(100_000) for _ in range(5)), strict=True)))
     for name, taken in zip(("advice", "a plan", "the floor"), few[1:], strict=True):
         row(f"{name} for 100,000 buffers, building the intervals included", few[0] + taken, 2, " s")
     row("all three", sum(few), 2, " s")

@@ -46,7 +46,7 @@ def numpy_empty():
     beside_peers("10^6 `np.empty(256)`, sites and ops on: the pytest run", tests, 1.3)
     # Longer, so that the two processes' loops overlap whatever their start-up takes.
     source = "import loop, numpy\ndef test_it(): print('RESULT', loop.cost(numpy.empty, 5 * 10**6))"
-    beside_peers("the same: the loop alone", pytest(write("test_loop.py", source), "-s"), 1.3)
+    beside_peers("the same: the loop alone", pytest(write("test_loop.py", source), "-s"), 1.3, 9)
 
 
 def cupy_empty():

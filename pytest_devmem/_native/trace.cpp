@@ -14,6 +14,7 @@ nb::object named(nb::handle type, Fields&&... fields) {
   PyObject* result =
       PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.ptr()), arguments.ptr(), nullptr);
   if (!result) throw nb::python_error();
+  PyObject_GC_UnTrack(result);  // plain data, which the collector need not scan
   return nb::steal(result);
 }
 

@@ -3,7 +3,7 @@
 import statistics
 from pathlib import Path
 
-from harness import costs, execute, row, write
+from harness import beside_small, costs, execute, row, write
 
 EXAMPLE = str(Path(__file__).parent.parent / "examples" / "test_training.py")
 
@@ -77,31 +77,35 @@ def profiler():
 
 
 def analysis():
-    def seconds(buffers):
-        return results(f"""
-            import numpy as np, pytest_devmem, random, time
-            def work(count):
-                live = [np.zeros(9) for _ in range(50)]
-                for _ in range(count // 2):
-                    index, other = random.randrange(50), random.choice(live)
-                    raw = np.zeros(random.randrange(2, 2000))
-                    live[index] = np.concatenate([raw, other[:1]])
-            random.seed(0)
-            with pytest_devmem.Devmem().profile(max_events=10**7) as p:
-                work({buffers})
-            times = []
-            for analyse in (p.trace, lambda: p.advice, lambda: p.plan(p.peak // 2), p.floor):
-                start = time.perf_counter()
-                analyse()
-                times.append(time.perf_counter() - start)
-            print("RESULT", *times)
-        """).results
-
-    few = list(map(statistics.median, zip(*(seconds(100_000) for _ in range(5)), strict=True)))
-    for name, taken in zip(("advice", "a plan", "the floor"), few[1:], strict=True):
-        row(f"{name} for 100,000 buffers, building the intervals included", few[0] + taken, 2, " s")
-    row("all three", sum(few), 2, " s")
-    row("all three for ten times as many", sum(seconds(1_000_000)) / sum(few), 13)
+    script = write(
+        "analysis.py",
+        """
+        import numpy as np, pytest_devmem, random, sys, time
+        def work(count):
+            live = [np.zeros(9) for _ in range(50)]
+            for _ in range(count // 2):
+                index, other = random.randrange(50), random.choice(live)
+                raw = np.zeros(random.randrange(2, 2000))
+                live[index] = np.concatenate([raw, other[:1]])
+        random.seed(0)
+        with pytest_devmem.Devmem().profile(max_events=10**7) as p:
+            work(int(sys.argv[1]))
+        times = []
+        for analyse in (p.trace, lambda: p.advice, lambda: p.plan(p.peak // 2), p.floor):
+            start = time.process_time()
+            analyse()
+            times.append(time.process_time() - start)
+        print("RESULT", *times)
+        """,
+    )
+    runs = [execute([script, "100000"]).results for _ in range(5)]
+    intervals, *each = map(statistics.median, zip(*runs, strict=True))
+    for name, taken in zip(("advice", "a plan", "the floor"), each, strict=True):
+        row(f"{name} for 100,000 buffers, with their intervals", intervals + taken, 2, " s")
+    row("all three", intervals + sum(each), 2, " s")
+    many, few = beside_small([script, "1000000"], [script, "100000"])
+    seconds = statistics.mean(sum(run.results) for run in few)
+    row("all three for ten times as many", sum(many.results) / seconds, 13)
 
 
 def pytorch():

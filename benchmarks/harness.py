@@ -76,6 +76,15 @@ def ratio(plain, other, rounds=5):
     return statistics.median(pair["other"] / pair["plain"] for pair in pairs)
 
 
+def beside_small(large, small):
+    """One long run, and the short runs that fit beside it."""
+    child, *rest = _start(large)
+    runs = []
+    while not os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        runs.append(execute(small))
+    return _finish(child, *rest), runs
+
+
 def peers(plain, variants, rounds=1):
     return ", ".join(f"{name} {ratio(plain, v, rounds):.2f}x" for name, v in variants.items())
 

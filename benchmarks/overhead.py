@@ -1,10 +1,11 @@
 """What the plugin costs a test suite."""
 
 import shutil
+import statistics
 import subprocess
 from pathlib import Path
 
-from harness import FOLDER, execute, peers, pytest, ratio, row, write
+from harness import FOLDER, beside_small, execute, peers, pytest, ratio, row, write
 
 OURS, MEMRAY = ["-pdevmem", "--devmem-report"], ["-pmemray", "--memray"]
 TRACEMALLOC = ["-X", "tracemalloc"]
@@ -124,7 +125,7 @@ def real_suite():
 def many_tests():
     from playwright.sync_api import sync_playwright
 
-    def cost(count):
+    def suite(count):
         source = f"""
             import numpy as np, pytest
             @pytest.mark.parametrize("n", range({count}))
@@ -133,20 +134,18 @@ def many_tests():
                 x = np.ones(n + 1)
                 np.concatenate([x * x, np.sqrt(x)]).sum()
         """
-        flags = ["--devmem-json=r.json", "--devmem-html=r.html", "--devmem-save"]
-        return execute(pytest(write(f"test_many_{count}.py", source), *OURS, *flags))
+        flags = [f"--devmem-json={count}.json", f"--devmem-html={count}.html", "--devmem-save"]
+        flags += [f"--devmem-baseline=baseline-{count}.json"]
+        return pytest(write(f"test_many_{count}.py", source), *OURS, *flags)
 
-    few, many = cost(2000), cost(20_000)
-    row(
-        "20,000 tests with every report, against 2,000: time",
-        many.cpu_seconds / few.cpu_seconds,
-        10,
-    )
-    row("the same: memory", many.resident / few.resident, 10)
-    row("their HTML page", (FOLDER / "r.html").stat().st_size / 1e6, 15, " MB")
+    many, few = beside_small(suite(20_000), suite(2000))
+    seconds = statistics.mean(run.cpu_seconds for run in few)
+    row("20,000 tests with every report, against 2,000: time", many.cpu_seconds / seconds, 10)
+    row("the same: memory", many.resident / few[0].resident, 10)
+    row("their HTML page", (FOLDER / "20000.html").stat().st_size / 1e6, 15, " MB")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto((FOLDER / "r.html").as_uri())
+        page.goto((FOLDER / "20000.html").as_uri())
         page.fill("#filter", "19999")
         page.wait_for_selector("text=1 of 1 shown")
         row("that page loaded and filtered", page.evaluate("performance.now()") / 1000, 2, " s")

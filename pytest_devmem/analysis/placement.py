@@ -1,7 +1,6 @@
 """Which buffers to park in host memory, and when, to fit a smaller device."""
 
 import heapq
-import math
 from collections.abc import Iterator
 from itertools import accumulate
 from operator import itemgetter
@@ -21,6 +20,12 @@ from pytest_devmem.core.sizes import format_size
 from pytest_devmem.core.text import counted, printable
 
 _LISTED = 12
+_REASONS = {
+    POINTERS: "it is a pointer table, or one points at it",
+    TRANSFER: "it is in a host transfer",
+    GRAPH: "a graph depends on it",
+    EXPORTED: "its address was exported",
+}
 _Span = tuple[Buffer, int, int, Step, Step | None]  # the fields of a Move that may be made
 
 
@@ -82,25 +87,22 @@ def _name(buffer: Buffer) -> str:
 
 def why_pinned(buffer: Buffer) -> str | None:
     """A use of any view counts for the whole buffer, so shared storage moves as one."""
-    flags = buffer.flags
     if buffer.array is None:
         return "it is a library's workspace, whose uses are not seen"
-    if math.prod(buffer.array.shape) == 1:
+    if buffer.array.shape.count(1) == len(buffer.array.shape):
         return "it is a scalar"
-    if flags & POINTERS:
-        return "it is a pointer table, or one points at it"
-    if flags & TRANSFER:
-        return "it is in a host transfer"
-    if flags & GRAPH:
-        return "a graph depends on it"
-    if flags & EXPORTED:
-        return "its address was exported"
-    if buffer.crosses_streams:
+    flags, aliases, on_streams = 0, False, False
+    for _, step, used, stream in buffer.uses:
+        flags |= used
+        if used & RESULT and step != buffer.step:
+            aliases = True
+        if stream is not None:
+            on_streams = True
+    if flags & (POINTERS | TRANSFER | GRAPH | EXPORTED):
+        return next(reason for flag, reason in _REASONS.items() if flags & flag)
+    if on_streams and buffer.crosses_streams:
         return "another stream depends on it"
-    for _, step, flags, _ in buffer.uses:
-        if flags & RESULT and step != buffer.step:
-            return "it is an output that aliases an operand"
-    return None
+    return "it is an output that aliases an operand" if aliases else None
 
 
 def _idle_spans(trace: Trace, buffer: Buffer, over: list[int]) -> Iterator[_Span]:

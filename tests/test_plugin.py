@@ -262,6 +262,19 @@ def test_a_module_fixture_marks_every_test_of_its_module(run, flags):
     run(source, *flags).assert_named_outcomes()
 
 
+@pytest.mark.parametrize("flags", [(), ("--devmem-report",)])
+def test_a_module_marker_that_is_added_during_a_test_does_not_pass_it(run, flags):
+    source = """
+        @pytest.fixture(scope="module")
+        def marks(request): request.applymarker(pytest.mark.max_peak(1))
+        def test_error_too_late(request): request.getfixturevalue("marks"), np.empty(9)
+        def test_failed_next(): np.empty(9)
+        @pytest.mark.skip
+        def test_skipped_as_ever(): pass
+    """
+    run(source, *flags).assert_named_outcomes()
+
+
 def test_a_budget_that_saw_nothing_warns(run):
     source = """
         @pytest.mark.max_peak(1)

@@ -93,7 +93,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item: pytest.Item) -> None:
     __tracebackhide__ = True
-    if item.own_markers and marks.has_own_marker(item):
+    if marks.has_marker(item):
         _runner(item.config).check_markers_were_seen(item)
 
 

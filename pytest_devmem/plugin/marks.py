@@ -20,17 +20,14 @@ HELP = {
 MISPLACED = "_function_as_limit"
 
 
-def has_own_marker(node: Any) -> bool:
-    for mark in node.own_markers:  # noqa: SIM110 (it runs for every test of every suite)
-        if mark.name in HELP:
-            return True
-    return False
-
-
 def has_marker(node: Any) -> bool:
-    while node is not None and not (node.own_markers and has_own_marker(node)):
+    """Plain loops, since it runs for every test of every suite."""
+    while node is not None:
+        for mark in node.own_markers:
+            if mark.name in HELP:
+                return True
         node = node.parent
-    return node is not None
+    return False
 
 
 def asks_for_us(item: pytest.Item) -> bool:

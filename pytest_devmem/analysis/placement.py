@@ -91,18 +91,16 @@ def why_pinned(buffer: Buffer) -> str | None:
         return "it is a library's workspace, whose uses are not seen"
     if buffer.array.shape.count(1) == len(buffer.array.shape):
         return "it is a scalar"
-    flags, aliases, on_streams = 0, False, False
-    for _, step, used, stream in buffer.uses:
-        flags |= used
-        if used & RESULT and step != buffer.step:
-            aliases = True
-        if stream is not None:
-            on_streams = True
-    if flags & (POINTERS | TRANSFER | GRAPH | EXPORTED):
-        return next(reason for flag, reason in _REASONS.items() if flags & flag)
-    if on_streams and buffer.crosses_streams:
+    flags = buffer.flags
+    for flag, reason in _REASONS.items():
+        if flags & flag:
+            return reason
+    if buffer.crosses_streams:
         return "another stream depends on it"
-    return "it is an output that aliases an operand" if aliases else None
+    for use in buffer.uses:
+        if use.flags & RESULT and use.step != buffer.step:
+            return "it is an output that aliases an operand"
+    return None
 
 
 def _idle_spans(trace: Trace, buffer: Buffer, over: list[int]) -> Iterator[_Span]:

@@ -17,6 +17,7 @@ class Location(NamedTuple):
     end_column: int = -1
     path: str = ""  # the file as reports show it: relative, so that two checkouts agree
     source: str = ""  # the lines from `line` to `end_line`
+    installed: bool = False  # It is in an installed package or the standard library.
 
     def __str__(self) -> str:
         return f"{self.path or self.file}:{self.line}"

@@ -9,6 +9,7 @@ from pytest_devmem.model.caveats import Assumption, Doubt, Process, Unseen
 from pytest_devmem.model.composition import Composition
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.locations import ArrayType, Location
+from pytest_devmem.model.timeline import Span, Timeline
 
 Basis = Literal["measured", "traced", "emulated", "estimated", "unmeasured"]
 
@@ -25,6 +26,19 @@ class Figure(NamedTuple):
         return cls(value, value, value)
 
 
+class Stack(NamedTuple):
+    """The blocks that were allocated under one chain of callers.
+
+    `frames` are whole lines, innermost first, and the first is the site's own. They leave out the
+    array libraries, the packages that the user skips, and the test runner. Recursion is folded:
+    every line that was running is there, but not every repetition of it.
+    """
+
+    bytes: int
+    blocks: int
+    frames: tuple[Location, ...]
+
+
 class Blocks(NamedTuple):
     """The blocks of one expression, op and array type."""
 
@@ -34,6 +48,7 @@ class Blocks(NamedTuple):
     bytes: int
     blocks: int
     holder: str = ""  # of a leak, where it was found
+    stacks: tuple[Stack, ...] = ()  # as `Site.stacks`
 
     @property
     def label(self) -> str:
@@ -44,7 +59,8 @@ class Site(NamedTuple):
     """The blocks that one line of the user's code allocated.
 
     `bytes` is their size together and `blocks` their number. `parts` splits them by expression,
-    op and array type, largest first.
+    op and array type, and `stacks` by chain of callers. Both are sorted, largest first, and add up
+    to `bytes`. `stacks` is empty if none were recorded.
     """
 
     file: str
@@ -52,6 +68,7 @@ class Site(NamedTuple):
     bytes: int
     blocks: int
     parts: tuple[Blocks, ...]
+    stacks: tuple[Stack, ...] = ()
 
     @property
     def source(self) -> str:
@@ -89,6 +106,16 @@ class Guess(NamedTuple):
     transferred: int = 0  # likewise
 
 
+class ThreadUsage(NamedTuple):
+    """What one thread allocated of the blocks that were live at the peak."""
+
+    native_id: int  # as `threading.Thread.native_id`
+    name: str  # "" if the thread lived only inside the window, or Python does not know it
+    older: bool  # It was running when the window opened.
+    bytes: int
+    sites: tuple[Site, ...]
+
+
 class Usage(NamedTuple):
     """The figures of one device, in bytes. `Measurement` describes those that it shares.
 
@@ -115,6 +142,11 @@ class Usage(NamedTuple):
     composition: Composition = ()  # as `Measurement.composition`, in pairs
     guesses: tuple[Guess, ...] = ()  # what gives the figures a range
     may_overflow: bool = False  # The card holds the estimates, but not their high bounds.
+    timeline: Timeline = Timeline()  # `curve`, with the lines that it is made of
+    threads: tuple[ThreadUsage, ...] = ()  # all but the one that opened the window, largest first
+    # The blocks at the peak that only the cycle collector freed. A cycle held each when it died,
+    # but the program may still have been using it at the peak.
+    collected: tuple[Site, ...] = ()
 
     @property
     def peak_range(self) -> Figure:
@@ -155,6 +187,7 @@ class Measurement:
     gpus: int = 0  # how many the machine had
     trusted: bool = False  # The user asked for estimates to be judged as if they were real.
     process: Process | None = None
+    spans: tuple[Span, ...] = ()  # its place in the window around it, if that keeps a timeline
 
     def __getitem__(self, device: object) -> Usage:
         """Raises ValueError if the machine had no such device, or several that match."""
@@ -244,13 +277,41 @@ class Measurement:
         return next(found, Leak(device, Figure.exactly(0)))
 
 
+def by_callers(stacks: Iterable[Stack]) -> tuple[Stack, ...]:
+    """Adds up the stacks that have the same frames, largest first."""
+    totals: dict[tuple[Location, ...], Stack] = {}
+    for size, blocks, frames in stacks:
+        before = totals.get(frames, Stack(0, 0, frames))
+        totals[frames] = Stack(before.bytes + size, before.blocks + blocks, frames)
+    return tuple(sorted(totals.values(), key=lambda stack: (-stack.bytes, stack.frames)))
+
+
+def _stacks_of(parts: list[Blocks]) -> tuple[Stack, ...]:
+    """A part whose callers are unknown gets a stack of one frame, so that the sum is right."""
+    own_line = next((part.stacks[0].frames[:1] for part in parts if part.stacks), None)
+    if own_line is None:
+        return ()
+    return by_callers(
+        stack
+        for part in parts
+        for stack in part.stacks or (Stack(part.bytes, part.blocks, own_line),)
+    )
+
+
 def by_line(parts: Iterable[Blocks]) -> tuple[Site, ...]:
     """Groups blocks into sites, largest first."""
     lines: dict[tuple[str, int], list[Blocks]] = {}
     for part in sorted(parts, key=lambda part: -part.bytes):
         lines.setdefault(part.location[:2], []).append(part)
     sites = [
-        Site(file, line, sum(p.bytes for p in group), sum(p.blocks for p in group), tuple(group))
+        Site(
+            file,
+            line,
+            sum(part.bytes for part in group),
+            sum(part.blocks for part in group),
+            tuple(group),
+            _stacks_of(group),
+        )
         for (file, line), group in lines.items()
     ]
     return tuple(sorted(sites, key=lambda site: (-site.bytes, site.file, site.line)))

@@ -49,10 +49,11 @@ def is_standard_library(file: str) -> bool:
 
 
 def with_source(place: Location) -> Location:
-    """Fills in the path to show, and the source text."""
+    """Fills in the path to show, the source text, and whose code it is."""
     numbers = range(place.line, max(place.line, place.end_line) + 1)
     source = "".join(linecache.getline(place.file, number) for number in numbers)
-    return place._replace(path=short_path(place.file), source=source)
+    installed = is_installed(place.file) or is_standard_library(place.file)
+    return place._replace(path=short_path(place.file), source=source, installed=installed)
 
 
 @functools.cache

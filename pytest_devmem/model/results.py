@@ -31,6 +31,29 @@ class ArrayResult(Record, frozen=True):
     op: str
     type: str | None  # such as "float32[2,3]"; None for memory that is no array
     bytes: Count
+    holder: str = ""  # of a leak, where it was found
+
+
+class FrameResult(Record, frozen=True):
+    """A line of code."""
+
+    file: str
+    line: Count
+    function: str
+    source: str = ""
+    installed: bool = False  # It is not the project's own code.
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class StackResult(Record, frozen=True):
+    """The bytes of a site under one chain of callers, innermost first."""
+
+    bytes: Count
+    frames: tuple[FrameResult, ...]
+    merged: Count = 0  # It stands for this many small stacks, and has only the site's own frame.
 
 
 class SiteResult(Record, frozen=True, omit_defaults=False):
@@ -41,7 +64,8 @@ class SiteResult(Record, frozen=True, omit_defaults=False):
     bytes: Count
     blocks: Count
     source: str = ""
-    arrays: tuple[ArrayResult, ...] = ()
+    arrays: tuple[ArrayResult, ...] = ()  # the largest few
+    stacks: tuple[StackResult, ...] = ()
 
     @property
     def place(self) -> str:
@@ -57,6 +81,29 @@ class OpResult(Record, frozen=True, omit_defaults=False, kw_only=True):
     bytes_allocated: Count
     workspace_bytes: Count = 0
     peak_bytes: Count
+
+
+class TimelineResult(Record, frozen=True):
+    """What a curve is made of. Time is counted in events: a device's allocations and frees.
+
+    `events`, `origin_of`, `freed` and each row of `by_line` have an item for each point of the
+    curve. These are columns because a record for each point would take many times the room.
+    """
+
+    length: Count  # the number of events in all
+    lines: tuple[FrameResult, ...]  # the few that held the most
+    by_line: tuple[tuple[Count, ...], ...]  # the live bytes of each of `lines`
+    events: tuple[Count, ...]
+    origins: tuple[tuple[FrameResult, str], ...]  # a line and an op
+    origin_of: tuple[Count, ...]  # where the event's block came from, as an index of `origins`
+    freed: tuple[bool, ...]  # The event freed its block.
+
+    def __post_init__(self) -> None:
+        columns = (self.origin_of, self.freed, *self.by_line)
+        even = all(len(column) == len(self.events) for column in columns)
+        known = max(self.origin_of, default=-1) < len(self.origins)
+        if not (even and known and len(self.lines) == len(self.by_line)):
+            raise ValueError("the columns of a timeline do not match")
 
 
 class DeviceResult(Record, frozen=True):
@@ -76,6 +123,7 @@ class DeviceResult(Record, frozen=True):
     curve: tuple[Count, ...] = ()
     unmodelled_peak: Count | None = None  # only where a modelled workspace raised the peak
     composition: dict[str, Count] = {}  # what the peak is made of, where that is known
+    timeline: TimelineResult | None = None
 
 
 NO_MEMORY = DeviceResult(0, 0, 0, 0, 0, 0, "measured", ())  # Most tests allocate no array.
@@ -122,6 +170,12 @@ class BudgetResult(Record, frozen=True):
     window: str | None = None  # the label of its `with` block; None for the whole test
     unmeasured: str | None = None
     because: str | None = None  # the workspaces, or other guesses, that left it undecided
+    bounds: tuple[Count, Count | None] | None = None  # the range that was judged, if not `value`
+    window_index: Count | None = None  # its place in the test's `windows`; None for the call phase
+    text: str = ""  # the explanation, for a check that has one of its own
+    causes: tuple[str, ...] = ()  # why the figure is so high, in sentences
+    advice: str = ""
+    leaked: tuple[SiteResult, ...] = ()  # what survived a collection, if that broke the budget
 
     @property
     def share(self) -> float:
@@ -136,6 +190,7 @@ class BudgetResult(Record, frozen=True):
 class WindowResult(Record, frozen=True):
     label: str
     devices: dict[str, DeviceResult]
+    spans: dict[str, tuple[Count, Count]] = {}  # on the test's timeline: begin < event <= end
 
 
 class AdviceResult(Record, frozen=True, omit_defaults=False, kw_only=True):
@@ -144,6 +199,28 @@ class AdviceResult(Record, frozen=True, omit_defaults=False, kw_only=True):
     line: Count = 0
     peak_after: Count = 0
     text: str
+    device: str = ""
+
+
+class GrowthResult(Record, frozen=True):
+    """A line that holds more than in the baseline, or an op that allocates more."""
+
+    bytes: Count  # how much more
+    name: str  # the line's place, or the op
+    source: str = ""
+
+
+class ChangeResult(Record, frozen=True):
+    """One device's peak against the baseline's, as the two were compared."""
+
+    device: str
+    status: str
+    before: Count
+    after: Count
+    limit: Count  # `before` and the tolerance
+    headline: str = ""  # These three are for growth only.
+    sites: tuple[GrowthResult, ...] = ()
+    ops: tuple[GrowthResult, ...] = ()
 
 
 class BaselineResult(Record, frozen=True):
@@ -153,6 +230,7 @@ class BaselineResult(Record, frozen=True):
     peaks: dict[str, Count]  # as stored
     reason: str | None = None
     without_workspaces: bool = False  # Our models have changed since, so they were left out.
+    changes: tuple[ChangeResult, ...] = ()
 
 
 class TestResult(Record, frozen=True):
@@ -175,6 +253,9 @@ class TestResult(Record, frozen=True):
     notes: tuple[str, ...] = ()
     until: Stop | None = None
     trusted_read: Stop | None = None  # the first read, in a test that ran on with zeros
+    no_advice: dict[str, str] = {}  # by device, why there is none though it was asked for
+    reason: str | None = None  # the first line of what pytest says of a test that did not pass
+    diagnosis: str | None = None  # what we added to that, such as the note on running out of memory
 
     @property
     def is_idle(self) -> bool:

@@ -1,23 +1,64 @@
 """From measurements and verdicts, which hold everything, to the results that reports keep."""
 
+import functools
 from collections.abc import Sequence
 
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.devices import CPU
-from pytest_devmem.model.measurement import IDLE, Measurement, Site, Usage
+from pytest_devmem.model.locations import Location
+from pytest_devmem.model.measurement import IDLE, Measurement, Site, Stack, Usage
 from pytest_devmem.model.results import (
     NO_MEMORY,
     ArrayResult,
     BudgetResult,
     DeviceResult,
+    FrameResult,
     OpResult,
     SiteResult,
+    StackResult,
     TestResult,
+    TimelineResult,
     WindowResult,
 )
 from pytest_devmem.model.text import printable
+from pytest_devmem.model.timeline import Timeline
 
-_PARTS, SOURCE_LENGTH = 8, 200
+_PARTS, _STACKS, SOURCE_LENGTH = 8, 32, 200
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _frame(place: Location) -> FrameResult:
+    """A suite's tests run the same lines again and again, so they share these."""
+    file, source = place.path or place.file, place.text.strip()[:SOURCE_LENGTH]
+    return FrameResult(
+        printable(file), place.line, printable(place.function), printable(source), place.installed
+    )
+
+
+def _stacks(stacks: Sequence[Stack]) -> tuple[StackResult, ...]:
+    kept = [StackResult(s.bytes, tuple(map(_frame, s.frames))) for s in stacks[:_STACKS]]
+    if rest := stacks[_STACKS:]:
+        kept.append(StackResult(sum(s.bytes for s in rest), kept[0].frames[:1], len(rest)))
+    return tuple(kept)
+
+
+def _timeline(timeline: Timeline) -> TimelineResult:
+    events, _, by_line, places, ops, freed = zip(*timeline.points, strict=True)
+    origins: dict[tuple[FrameResult, str], int] = {}
+    origin_of = [
+        origins.setdefault(origin, len(origins))
+        for origin in zip(map(_frame, places), ops, strict=True)
+    ]
+    sizes: dict[int, int] = {}  # A line keeps its size over many points, so they share the object.
+    return TimelineResult(
+        timeline.events,
+        tuple(map(_frame, timeline.lines)),
+        tuple(tuple(map(sizes.setdefault, row, row)) for row in zip(*by_line, strict=True)),
+        events,
+        tuple(origins),
+        tuple(origin_of),
+        freed,
+    )
 
 
 def _site(site: Site) -> SiteResult:
@@ -28,9 +69,10 @@ def _site(site: Site) -> SiteResult:
         site.blocks,
         printable(site.source[:SOURCE_LENGTH]),
         tuple(
-            ArrayResult(part.op, str(part.array) if part.array else None, part.bytes)
+            ArrayResult(part.op, str(part.array) if part.array else None, part.bytes, part.holder)
             for part in site.parts[:_PARTS]
         ),
+        _stacks(site.stacks),
     )
 
 
@@ -63,6 +105,7 @@ def device_result(usage: Usage) -> DeviceResult:
         curve=usage.curve,
         unmodelled_peak=usage.unmodelled_peak if usage.unmodelled_peak < usage.peak else None,
         composition=dict(usage.composition),
+        timeline=_timeline(usage.timeline) if usage.timeline.points else None,
     )
 
 

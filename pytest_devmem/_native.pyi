@@ -25,6 +25,22 @@ class GroupRow(NamedTuple):
     shape: Shape | None
     bytes: int
     blocks: int
+    callers: int  # a chain of sites, which `callers` resolves
+    thread: int  # its native id; 0 for the thread that opened the window
+    collected: bool  # The cycle collector freed them.
+
+class PointRow(NamedTuple):
+    event: int
+    bytes: int
+    by_line: tuple[int, ...]
+    site: int
+    op: int
+    freed: bool
+
+class TimelineRow(NamedTuple):
+    lines: list[int]  # one site of each
+    points: list[PointRow]
+    events: int
 
 class OpTotals(NamedTuple):
     category: int
@@ -60,7 +76,7 @@ class UsageRow(NamedTuple):
     at_peak: list[GroupRow]
     retained: list[GroupRow]
     ops: dict[int, OpTotals]
-    curve: list[int]
+    timeline: TimelineRow | None
     purposes: list[int]  # the peak's bytes by `Purpose`; empty if it held no tensor
     guesses: list[GuessRow]
     doubted: bool  # Something was allocated or copied after `set_in_doubt(True)`.
@@ -75,6 +91,7 @@ class LiveRow(NamedTuple):
     op: int
     shape: Shape | None
     imported: bool
+    callers: int
 
 class DeviceStats(NamedTuple):
     current: int
@@ -193,13 +210,17 @@ class BFCAllocator:
 # The ledger. Device 0 is the host, and n + 1 is GPU n.
 @final
 class Window:
-    def __init__(self, with_curve: bool, /) -> None: ...
+    def __init__(self, with_curve: bool, with_stacks: bool = False) -> None: ...
+    @property
+    def with_stacks(self) -> bool: ...
     def close(self) -> list[UsageRow]: ...
     def snapshot(self) -> list[UsageRow]: ...
     def pause(self) -> None: ...
     def resume(self) -> None: ...
     def history(self, device: int, /) -> list[tuple[int, int]] | None: ...
+    def events(self) -> list[int]: ...  # of each device's timeline
     def survivors(self) -> list[LiveRow]: ...
+    def collect(self) -> list[list[GroupRow]]: ...  # by device: what that frees of the peak
 
 @final
 class Booking:
@@ -209,6 +230,10 @@ class Booking:
     def raise_low(self, low: int) -> None: ...
     def release(self) -> None: ...
 
+def live_groups(device: int, /) -> list[GroupRow]: ...
+def callers(chain: int, /) -> list[int]: ...  # innermost first
+def note_collection(phase: str, info: object, /) -> None: ...  # for `gc.callbacks`
+def exchange_skipped_paths(prefixes: list[bytes], /) -> list[bytes]: ...
 def memory_info(device: int, /) -> DeviceStats: ...
 def reset_stats(device: int, /) -> None: ...
 def reset_all_stats() -> None: ...

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 
 from pytest_devmem import _native
 from pytest_devmem.model.devices import NAMES
-from pytest_devmem.model.measurement import Blocks, Figure, Leak, by_line
+from pytest_devmem.model.measurement import Figure, Leak
+from pytest_devmem.tracking.groups import leaked_sites
 from pytest_devmem.tracking.holders import find_holders
 from pytest_devmem.tracking.registry import registry
-from pytest_devmem.tracking.sites import array_type, location, op_name
 
 
 def find_leaks(window: _native.Window, *, explain: bool = True) -> tuple[Leak, ...]:
@@ -27,23 +27,21 @@ def find_leaks(window: _native.Window, *, explain: bool = True) -> tuple[Leak, .
     extents = [(row.address, row.size.bytes) for rows in leaked.values() for row in rows]
     holders = find_holders(extents) if explain and extents else {}
     return tuple(
-        _leak(NAMES[device], leaked[device], holders, caches[device])
+        _leak(NAMES[device], leaked[device], holders, caches[device], window.with_stacks)
         for device in sorted({*leaked, *caches})
     )
 
 
 def _leak(
-    device: str, rows: list[_native.LiveRow], holders: dict[int, str], caches: Counter[str]
+    device: str,
+    rows: list[_native.LiveRow],
+    holders: dict[int, str],
+    caches: Counter[str],
+    stacks: bool,
 ) -> Leak:
-    groups: defaultdict[Blocks, list[int]] = defaultdict(list)
-    for row in rows:
-        holder = holders.get(row.address, "")
-        origin = Blocks(location(row.site), op_name(row.op), array_type(row.shape), 0, 0, holder)
-        groups[origin].append(row.size.bytes)
-    parts = (key._replace(bytes=sum(sizes), blocks=len(sizes)) for key, sizes in groups.items())
     size = Figure(
         sum(row.size.bytes for row in rows),
         sum(row.size.low for row in rows),
         sum(row.size.high for row in rows),
     )
-    return Leak(device, size, by_line(parts), tuple(caches.items()))
+    return Leak(device, size, leaked_sites(rows, holders, stacks=stacks), tuple(caches.items()))

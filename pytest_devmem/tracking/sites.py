@@ -6,11 +6,13 @@ import linecache
 import os
 import re
 import sys
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 from pytest_devmem import _native
 from pytest_devmem._native import Category, Role
 from pytest_devmem.model.locations import ArrayType, Location
+from pytest_devmem.tracking.packages import source_paths
 
 CATEGORIES = tuple("kernel" if c.name == "none" else c.name for c in Category)  # by their number
 
@@ -21,10 +23,27 @@ _TORCH_OPERATOR = re.compile(r"(?:torch\.ops\.\w+|aten)\.(\w+)\.\w+")  # with it
 _root = ""
 
 
+def _prefix(path: str) -> bytes:
+    return (os.path.join(path, "") if os.path.isdir(path) else path).encode(errors="surrogatepass")
+
+
 def add_source(path: str, role: Role, category: Category = Category.none) -> None:
     """Says what the code at `path`, a file or folder, is to a site."""
-    prefix = os.path.join(path, "") if os.path.isdir(path) else path
-    _native.add_path_rule(prefix.encode(errors="surrogatepass"), role, category)
+    _native.add_path_rule(_prefix(path), role, category)
+
+
+def skip_packages(names: Iterable[str]) -> Callable[[], None]:
+    """Blames the callers of these packages or modules, until the result is called.
+
+    It imports none of them, and raises ValueError for one that cannot be found.
+    """
+    prefixes = [_prefix(path) for name in names for path in source_paths(name)]
+    before = _native.exchange_skipped_paths(prefixes)
+
+    def undo() -> None:
+        _native.exchange_skipped_paths(before)
+
+    return undo
 
 
 def package_folder(name: str) -> str:
@@ -59,6 +78,22 @@ def with_source(place: Location) -> Location:
 @functools.cache
 def location(site: int) -> Location:
     return with_source(Location(**_native.site(site)._asdict()))
+
+
+@functools.lru_cache(maxsize=4096)
+def callers(chain: int) -> tuple[Location, ...]:
+    """The lines of a chain, innermost first, without those that only start a thread or a test."""
+    places = [location(site) for site in _native.callers(chain)]
+    while places and is_standard_library(places[-1].file):
+        places.pop()
+    return tuple(line_at(place.file, place.line, place.function) for place in places)
+
+
+def calls_tests(place: Location) -> bool:
+    """True for the line of pytest or unittest that calls a test function."""
+    return place.function in ("pytest_pyfunc_call", "_callTestMethod") and (
+        is_standard_library(place.file) or role_of(place.file) is Role.runner
+    )
 
 
 def here() -> Location:
@@ -116,7 +151,7 @@ def set_root(root: str) -> None:
     """Names the folder that the paths in reports are relative to."""
     global _root
     _root = root
-    for cached in (short_path, location, line_at):
+    for cached in (short_path, location, line_at, callers):
         cached.cache_clear()
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import gc
+import itertools
 from collections.abc import Callable, Iterable
 from typing import final
 
@@ -12,23 +14,23 @@ from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES, parse_device
 from pytest_devmem.model.measurement import (
     IDLE,
     Basis,
-    Blocks,
     Figure,
     Guess,
     Leak,
     Measurement,
     OpUsage,
-    Site,
     Usage,
     by_line,
 )
-from pytest_devmem.tracking import external, resident, runtime, scope
+from pytest_devmem.model.timeline import Span, Timeline
+from pytest_devmem.tracking import external, groups, resident, runtime, scope
 from pytest_devmem.tracking.backend import Backend, External
 from pytest_devmem.tracking.leaks import find_leaks
 from pytest_devmem.tracking.registry import registry, unseen_by
-from pytest_devmem.tracking.sites import CATEGORIES, array_type, location, op_name
+from pytest_devmem.tracking.sites import CATEGORIES, location, op_name
 
 _Watch = Callable[[], Iterable[External | Unseen]]
+_with_curves: list[_native.Window] = []  # the open windows that keep a timeline
 
 
 def gpus_used() -> tuple[str, ...]:
@@ -59,15 +61,25 @@ def _end_watch(backend: Backend, watch: _Watch) -> list[External | Unseen]:
 class Window:
     """A span of time whose allocations are measured. It is open until `close`.
 
-    With `curve` it keeps the live bytes over time. With `process` it also watches resident
+    With `curve` it keeps the live bytes over time. With `stacks` it records the callers of each
+    site, and which blocks the cycle collector frees. With `process` it also watches resident
     memory and child processes.
     """
 
-    def __init__(self, label: str = "", *, curve: bool = False, process: bool = False) -> None:
-        self.label = label
+    def __init__(
+        self, label: str = "", *, curve: bool = False, stacks: bool = False, process: bool = False
+    ) -> None:
+        self.label, self._stacks = label, stacks
+        self._older_threads = groups.thread_names()
+        self._outer = _with_curves[-1] if _with_curves else None
+        self._began = self._outer.events() if self._outer else []
+        if stacks:
+            _follow_collections()
         self._watches = [_start_watch(backend) for backend in registry.active]
         registry.watchers.add(self)
-        self.native = _native.Window(curve)
+        self.native = _native.Window(curve, stacks)
+        if curve:
+            _with_curves.append(self.native)
         self._process = resident.Watch() if process and resident.available() else None
         self.scope = scope.join()
 
@@ -93,10 +105,33 @@ class Window:
             for backend, watch in zip(registry.active, self._watches, strict=False):
                 reports += _end_watch(backend, watch) if watch else ()
             measurement = self._measure(rows, reports, found, default)
-            return dataclasses.replace(measurement, process=process) if process else measurement
+            if process or self._outer:
+                return dataclasses.replace(measurement, process=process, spans=self._spans())
+            return measurement
         finally:
+            if self.native in _with_curves:
+                _with_curves.remove(self.native)
             registry.watchers.discard(self)
             scope.release(self.scope)
+
+    def with_garbage(self, measurement: Measurement) -> Measurement:
+        """Runs a collection, and adds the peak's blocks that it frees to each `Usage.collected`.
+
+        `measurement` is what `close` gave. None of its figures changes.
+        """
+        freed = dict(zip(NAMES, self.native.collect(), strict=False))
+
+        def completed(usage: Usage) -> Usage:
+            earlier = [part for site in usage.collected for part in site.parts]
+            now = groups.parts_of(freed.get(usage.device, ()), stacks=self._stacks)
+            return usage._replace(collected=by_line([*earlier, *now]))
+
+        return dataclasses.replace(measurement, usages=tuple(map(completed, measurement.usages)))
+
+    def _spans(self) -> tuple[Span, ...]:
+        ends = self._outer.events() if self._outer else []
+        begins = itertools.chain(self._began, itertools.repeat(0))
+        return tuple(span for span in map(Span, NAMES, begins, ends) if span.end)
 
     def _measure(
         self,
@@ -179,6 +214,9 @@ class Window:
             guesses.append(Guess("free memory", "mem_info", read, Figure(0, 0, None)))
             row = row._replace(estimated=True, slack=None)
         device, peak = NAMES[row.device], self._figure(row.peak, row.slack)
+        stacks = self._stacks
+        timeline = groups.timeline_of(row.timeline) if row.timeline else Timeline()
+        collected = [group for group in row.at_peak if group.collected]
         return Usage(
             device=device,
             basis=self._basis(device, row.estimated),
@@ -191,14 +229,17 @@ class Window:
             allocations_low=self._certain(row.allocations_low),
             transferred=row.transferred,
             transferred_low=self._certain(row.transferred_low),
-            sites=_sites(row.at_peak),
-            retained_sites=_sites(row.retained) if row.retained else (),
+            sites=groups.sites_of(row.at_peak, stacks=stacks),
+            retained_sites=groups.sites_of(row.retained, stacks=stacks) if row.retained else (),
             ops=self._ops(row),
-            curve=tuple(row.curve),
+            curve=tuple([point.bytes for point in timeline.points]),
             unmodelled_peak=row.peak.unmodelled,
             composition=_composition(row.purposes) if row.purposes else (),
             guesses=tuple(guesses),
             may_overflow=_may_overflow(row),
+            timeline=timeline,
+            threads=groups.threads_of(row.at_peak, self._older_threads, stacks=stacks),
+            collected=groups.sites_of(collected, stacks=stacks) if collected else (),
         )
 
 
@@ -236,11 +277,10 @@ def _hidden(unseen: Unseen) -> list[str]:
     return list(NAMES[1 : max(registry.gpu_count(), 1) + 1])
 
 
-def _sites(groups: Iterable[_native.GroupRow]) -> tuple[Site, ...]:
-    return by_line(
-        Blocks(location(row.site), op_name(row.op), array_type(row.shape), row.bytes, row.blocks)
-        for row in groups
-    )
+@functools.cache
+def _follow_collections() -> None:
+    """The callback stays: removing it in a collection would lose the news of that one's end."""
+    gc.callbacks.append(_native.note_collection)
 
 
 def _composition(sizes: list[int]) -> Composition:

@@ -9,6 +9,10 @@
 #include <stdexcept>
 #include <tuple>
 #include <unordered_map>
+#include <utility>
+
+#include "attribution/frames.hpp"
+#include "attribution/stacks.hpp"
 
 namespace devmem {
 namespace {
@@ -28,24 +32,26 @@ struct Alias {
 
 // What we know of a code object. It is stored in that object, so that it keeps no code alive.
 struct CodeInfo {
-  size_t rules = SIZE_MAX;  // how many path rules there were when it was classified
+  size_t edition = SIZE_MAX;  // of the rules that it was classified by
   std::string file, function;
   Role role = Role::user;
   Category category = Category::none;
   NameId name = 0;
-  bool remembered = false, always_skipped = false;
+  bool remembered = false, always_skipped = false, ends_stacks = false;
   std::vector<SiteId> sites;  // by instruction
 };
 
 struct Tables {
   std::vector<PathRule> rules;
+  std::vector<std::string> skipped;  // the paths that the user asked to skip
+  size_t edition = 0;                // goes up when either changes
   std::deque<Site> sites{Site{"<unknown>", "", 0, 0, -1, -1}};
   std::map<std::tuple<std::string, int, int, int, int>, SiteId> site_ids;
   std::deque<std::string> names{""};
   std::unordered_map<std::string, NameId> name_ids{{"", 0}};
   std::unordered_map<std::string, Alias> aliases;
   std::deque<std::vector<SiteId>> stacks{{}};
-  std::unordered_map<uint64_t, uint32_t> stack_ids;
+  std::unordered_multimap<uint64_t, uint32_t> stack_ids;  // by hash
 };
 
 // A cache from an instruction's address to its site, for instructions in the user's code. When
@@ -77,7 +83,7 @@ struct {
 } last_walk;
 
 Tables& tables = *new Tables;
-Py_ssize_t extra_index = -1, trace_lines_offset = -1;
+Py_ssize_t extra_index = -1;
 
 // Allocators also run while an exception is on its way up.
 struct KeepError {
@@ -95,21 +101,37 @@ std::string utf8(PyObject* text) {
   return result;
 }
 
+bool starts_with(const std::string& file, const std::string& prefix) {
+  return file.compare(0, prefix.size(), prefix) == 0;
+}
+
+// A package's own test suite is a user of that package.
+bool in_tests_of(const std::string& file, const std::string& prefix) {
+  return file.find("/tests/", prefix.size() - 1) != file.npos;
+}
+
 // The rule for a file, or null if the file is the user's.
 const PathRule* rule_for(const std::string& file) {
   const PathRule* best = nullptr;
   for (const PathRule& rule : tables.rules)
-    if (file.compare(0, rule.prefix.size(), rule.prefix) == 0 &&
-        (!best || rule.prefix.size() >= best->prefix.size()))
+    if (starts_with(file, rule.prefix) && (!best || rule.prefix.size() >= best->prefix.size()))
       best = &rule;
-  // A library's own test suite is a user of that library.
-  return best && file.find("/tests/", best->prefix.size() - 1) == file.npos ? best : nullptr;
+  return best && !in_tests_of(file, best->prefix) ? best : nullptr;
+}
+
+bool skipped_by_user(const std::string& file) {
+  return std::any_of(tables.skipped.begin(), tables.skipped.end(), [&](const std::string& prefix) {
+    return starts_with(file, prefix) && !in_tests_of(file, prefix);
+  });
 }
 
 [[gnu::noinline]] void classify(CodeInfo& info) {
   const PathRule* best = rule_for(info.file);
-  info.rules = tables.rules.size();
+  info.edition = tables.edition;
   info.role = info.always_skipped ? Role::skipped : best ? best->role : Role::user;
+  if (info.role == Role::user && skipped_by_user(info.file)) info.role = Role::skipped;
+  // pytest reaches every test and fixture through this function of pluggy.
+  info.ends_stacks = info.role == Role::runner && info.function == "_multicall";
   if (info.role != Role::library) return;
   const auto alias = tables.aliases.find(info.function);
   info.category = alias == tables.aliases.end() ? Category::none : alias->second.category;
@@ -129,24 +151,12 @@ const PathRule* rule_for(const std::string& file) {
   return *info;
 }
 
-inline PyCodeObject* code_of(PyFrameObject* frame) {
-  PyCodeObject* code = PyFrame_GetCode(frame);
-  Py_DECREF(code);  // the running frame holds it
-  return code;
-}
-
 inline CodeInfo& info_of(PyCodeObject* code) {
   void* extra = nullptr;
   PyUnstable_Code_GetExtra(reinterpret_cast<PyObject*>(code), extra_index, &extra);
   CodeInfo& info = extra ? *static_cast<CodeInfo*>(extra) : make_info(code);
-  if (info.rules != tables.rules.size()) classify(info);
+  if (info.edition != tables.edition) classify(info);
   return info;
-}
-
-PyFrameObject* back_of(PyFrameObject* frame, const NoCollection&) {
-  PyFrameObject* back = PyFrame_GetBack(frame);
-  Py_XDECREF(back);  // it is running, so the interpreter holds it
-  return back;
 }
 
 [[gnu::noinline]] SiteId make_site(PyCodeObject* code, const CodeInfo& info, int offset) {
@@ -163,19 +173,6 @@ inline SiteId site_of(uint32_t instruction, PyCodeObject* code, CodeInfo& info) 
   SiteId& id = info.sites[instruction];
   if (!id) id = make_site(code, info, static_cast<int>(2 * instruction));
   return id;
-}
-
-// Frame objects are recycled, so their address cannot tell two calls apart. We mark a frame in
-// the spare bits of its boolean f_trace_lines instead, which Python sets to 1 in each new frame.
-enum Mark : char { kVisited = 2, kWalked = 4 };
-
-char& marks_of(PyFrameObject* frame) { return reinterpret_cast<char*>(frame)[trace_lines_offset]; }
-
-bool mark(PyFrameObject* frame, Mark mark) {
-  char& marks = marks_of(frame);
-  if (!marks || marks & mark) return false;
-  marks |= mark;
-  return true;
 }
 
 void remember(const void* address, PyCodeObject* code, CodeInfo& info, const Caller& caller) {
@@ -198,7 +195,7 @@ void remember(const void* address, PyCodeObject* code, CodeInfo& info, const Cal
       caller.site = site_of(caller.instruction, code, info);
       if (frame == top) {
         remember(address, code, info, caller);
-      } else if (!(flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR))) {
+      } else if (!(flags & kResumable)) {
         mark(top, kWalked);
         last_walk = {top, caller};
       }
@@ -213,6 +210,12 @@ void remember(const void* address, PyCodeObject* code, CodeInfo& info, const Cal
     }
   }
   return caller;
+}
+
+void forget_walks() {
+  recent.clear();
+  last_walk.top = nullptr;
+  forget_callers();
 }
 
 void forget_code(void* extra) {
@@ -234,8 +237,14 @@ void init_sites() {
 
 void add_path_rule(std::string prefix, Role role, Category category) {
   if (!prefix.empty()) tables.rules.push_back({std::move(prefix), role, category});
-  recent.clear();
-  last_walk.top = nullptr;
+  tables.edition++;
+  forget_walks();
+}
+
+std::vector<std::string> exchange_skipped_paths(std::vector<std::string> prefixes) {
+  tables.edition++;
+  forget_walks();
+  return std::exchange(tables.skipped, std::move(prefixes));
 }
 
 Role role_of_file(const std::string& file) {
@@ -247,8 +256,7 @@ void skip_code(PyCodeObject* code) {
   CodeInfo& info = info_of(code);
   info.always_skipped = true;
   classify(info);
-  recent.clear();
-  last_walk.top = nullptr;
+  forget_walks();
 }
 
 Caller find_caller(const PyThreadState* state) {
@@ -259,6 +267,14 @@ Caller find_caller(const PyThreadState* state) {
 }
 
 bool first_visit(PyFrameObject* frame) { return mark(frame, kVisited); }
+
+FrameFacts facts_of(PyFrameObject* frame, bool with_site) {
+  PyCodeObject* code = code_of(frame);
+  CodeInfo& info = info_of(code);
+  with_site = with_site && info.role == Role::user;
+  return {with_site ? site_of(instruction_of(frame), code, info) : 0, info.role,
+          (code->co_flags & kResumable) != 0, info.ends_stacks};
+}
 
 const Site& site(SiteId id) { return tables.sites.at(id); }
 
@@ -275,9 +291,12 @@ uint32_t current_stack() {
     if (depth == kMaxStack) return 0;
     hash = mix(hash, sites[depth++] = site_of(instruction_of(frame), code, info));
   }
-  const auto [at, fresh] = tables.stack_ids.try_emplace(hash, tables.stacks.size());
-  if (fresh) tables.stacks.emplace_back(sites, sites + depth);
-  return at->second;
+  for (auto [at, end] = tables.stack_ids.equal_range(hash); at != end; ++at) {
+    const std::vector<SiteId>& known = tables.stacks[at->second];
+    if (std::equal(known.begin(), known.end(), sites, sites + depth)) return at->second;
+  }
+  tables.stacks.emplace_back(sites, sites + depth);
+  return tables.stack_ids.emplace(hash, tables.stacks.size() - 1)->second;
 }
 
 const std::vector<SiteId>& stack(uint32_t id) { return tables.stacks.at(id); }

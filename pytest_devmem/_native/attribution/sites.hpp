@@ -18,7 +18,7 @@ enum class Role : uint8_t {
   user,
   library,  // skipped, and its outermost function names the op
   skipped,
-  runner,  // the test runner: user code, but stacks end here
+  runner,  // the test runner: it can be a site, but is in no stack
 };
 
 struct Caller {
@@ -29,20 +29,33 @@ struct Caller {
   Category entry_category = Category::none;
 };
 
+// What a running frame is to a chain of callers.
+struct FrameFacts {
+  SiteId site;  // only for the user's code
+  Role role;
+  bool resumable, ends_stacks;
+};
+
 void init_sites();
 
 // Files whose name starts with `prefix` get this role. The longest prefix wins.
 void add_path_rule(std::string prefix, Role role, Category category);
 Role role_of_file(const std::string& file);
 
+// Sets the prefixes of the files whose callers the user wants blamed, and returns the old ones.
+// That changes sites alone: role_of_file() also decides what is counted, so it ignores them.
+std::vector<std::string> exchange_skipped_paths(std::vector<std::string> prefixes);
+
 // Gives one function the role `skipped`, whatever file it is in.
 void skip_code(PyCodeObject* code);
 
 Caller find_caller(const PyThreadState* state = PyThreadState_Get());
 bool first_visit(PyFrameObject* frame);  // true once per call of a function
+FrameFacts facts_of(PyFrameObject* frame, bool with_site);
 const Site& site(SiteId id);
 
-// The user's frames, innermost first, interned. Stack 0 is too deep to keep.
+// For recorders, which need every frame: the user's frames up to the test runner's, innermost
+// first, interned. Stack 0 is too deep to keep. Windows use the folded chains of stacks.hpp.
 uint32_t current_stack();
 const std::vector<SiteId>& stack(uint32_t id);
 

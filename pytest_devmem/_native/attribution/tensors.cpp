@@ -8,16 +8,6 @@ namespace {
 bool (*is_grad_enabled)() = nullptr;
 std::atomic<uint32_t> stepping_thread{0};
 
-// Autograd runs the backward pass of each GPU on a thread of its own, and names it.
-bool on_autograd_thread() {
-  static thread_local const bool is_autograd = [] {
-    char name[16] = "";
-    pthread_getname_np(pthread_self(), name, sizeof name);
-    return std::string_view(name).substr(0, 11) == "pt_autograd";
-  }();
-  return is_autograd;
-}
-
 bool in_backward(const Thread& thread) {
   for (const Op* op = thread.call.depth ? &thread.op : thread.op.outer; op; op = op->outer)
     if (op->name == ledger.backward_name()) return true;
@@ -38,6 +28,16 @@ bool called_from_python() {
 }
 
 }  // namespace
+
+// Autograd runs the backward pass of each GPU on a thread of its own, and names it.
+bool on_autograd_thread() {
+  static thread_local const bool is_autograd = [] {
+    char name[16] = "";
+    pthread_getname_np(pthread_self(), name, sizeof name);
+    return std::string_view(name).substr(0, 11) == "pt_autograd";
+  }();
+  return is_autograd;
+}
 
 void init_tensors(bool (*grad_enabled)()) {
   is_grad_enabled = grad_enabled;

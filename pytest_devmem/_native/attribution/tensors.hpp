@@ -8,6 +8,8 @@ namespace devmem {
 // `grad_enabled` is c10::GradMode::is_enabled, or null if it was not found. Needs the GIL.
 void init_tensors(bool (*grad_enabled)());
 
+bool on_autograd_thread();
+
 // Says whether this thread is in an optimiser's step.
 void set_stepping(bool stepping);
 

@@ -1,5 +1,10 @@
 #include "attribution/threads.hpp"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "attribution/stacks.hpp"
+
 namespace devmem {
 namespace {
 
@@ -18,6 +23,7 @@ struct Reaper {
 [[gnu::noinline]] Thread& make_thread() {
   current = new Thread;
   current->op.thread = ++thread_count;
+  current->op.requester.native_id = static_cast<uint32_t>(syscall(SYS_gettid));
   ledger.enrol(current->op);
   static thread_local Reaper reaper;
   return *current;
@@ -37,6 +43,11 @@ inline auto attributed(Thread& thread, bool gil, Request& request, Action action
   request.imported = thread.importing == Importing::project;
   if (!ledger.watched()) return action(nullptr);
   if (gil && thread.near_callback()) follow_callback(thread);
+  request.requester.native_id = op.requester.native_id;
+  if (ledger.wants_stacks())
+    request.requester.callers = gil                 ? current_callers()
+                                : thread.call.depth ? op.requester.callers
+                                                    : 0;
   if (thread.call.depth) {
     origin.op = op.name;
     origin.site = op.site;
@@ -108,6 +119,7 @@ bool holds_gil(const Thread& thread) {
   op.name = caller.entry ? caller.entry_name : name;
   op.site = caller.site;
   thread.call.instruction = caller.instruction;
+  op.requester.callers = ledger.wants_stacks() ? callers_for(op) : 0;
   op.region = thread.region;
   op.serial = ++op_count;
   op.flops = op.read = op.written = 0;
@@ -127,6 +139,7 @@ void repeat_op(Thread& thread, const Caller& caller) {
   op.calls++;
   op.site = caller.site;
   thread.call.instruction = caller.instruction;
+  op.requester.callers = ledger.wants_stacks() ? callers_for(op) : 0;
   op.serial = ++op_count;
   for (OpUsage& usage : op.usage) usage.level.live = {};
 }

@@ -17,6 +17,7 @@ using namespace nb::literals;
 void bind_bfc(nb::module_& m);
 void bind_attribution(nb::module_& m);
 void bind_ledger(nb::module_& m);
+void bind_windows(nb::module_& m);
 void bind_recorder(nb::module_& m);
 void bind_op_hooks(nb::module_& m);
 void bind_host_memory(nb::module_& m);
@@ -30,7 +31,11 @@ void bind_emulation(nb::module_& m);
 void bind_card(nb::module_& m);
 
 nb::object to_python(const Shape& shape);  // None for memory that is no array
+nb::object to_python(const Amount& amount);
 nb::object to_python(const OpTotals& totals);
+
+struct Usage;
+nb::list guesses_of(const Usage& usage);
 
 class Recorder;
 nb::tuple build_trace(const Recorder& recorder, Device device, nb::handle step_type,

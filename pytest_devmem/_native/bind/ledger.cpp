@@ -1,7 +1,6 @@
 // Python's view of the ledger. Python objects are never made under the ledger's lock:
 // making one can start a collection, which frees arrays.
 #include <array>
-#include <unordered_map>
 
 #include "attribution/operands.hpp"
 #include "attribution/threads.hpp"
@@ -10,26 +9,12 @@
 namespace devmem {
 namespace {
 
-RowType shape_row, amount_row, group_row, totals_row, usage_row, live_row, stats_row, extent_row;
-RowType guess_row;
+RowType shape_row, amount_row, totals_row, stats_row, extent_row, guess_row;
 std::atomic<PyObject*> refusal_listener{nullptr};
-
-nb::object to_python(const Amount& amount) {
-  return amount_row(amount.bytes, amount.low, amount.high, amount.unmodelled);
-}
 
 nb::object to_python(const WorkspaceModel& model, const Origin& origin, const Amount& size) {
   return guess_row(model.name, origin.site, origin.op, to_python(size), model.unbounded, 0, 0,
                    true);
-}
-
-nb::list guesses_of(const Usage& usage) {
-  nb::list found;
-  for (const auto& [key, guess] : usage.guesses)
-    found.append(guess_row(key.first, key.second, guess.op, to_python(guess.size), guess.unbounded,
-                           guess.allocations, guess.transferred,
-                           guess.high_serial == usage.high_serial));
-  return found;
 }
 
 nb::list live_guesses(int device) {
@@ -41,104 +26,6 @@ nb::list live_guesses(int device) {
   return rows(blocks,
               [](const Block& block) { return to_python(block.model, block.origin, block.size); });
 }
-
-// Blocks of one origin become one row.
-nb::list grouped(const std::vector<Held>& blocks) {
-  struct Group {
-    const Origin* origin;
-    uint64_t bytes, blocks;
-  };
-  std::vector<Group> groups;
-  std::unordered_map<uint64_t, size_t> index;
-  for (const Held& block : blocks) {
-    const Origin& origin = block.origin;
-    const auto [at, fresh] = index.try_emplace(origin.hash(), groups.size());
-    if (fresh) groups.push_back({&origin, 0, 0});
-    groups[at->second].bytes += block.bytes;
-    groups[at->second].blocks++;
-  }
-  return rows(groups, [](const Group& group) {
-    const Origin& origin = *group.origin;
-    return group_row(origin.site, origin.op, to_python(origin.shape), group.bytes, group.blocks);
-  });
-}
-
-// The bytes of each purpose, by its number. It is empty if no block is a tensor.
-std::vector<uint64_t> by_purpose(const std::vector<Held>& blocks) {
-  std::array<uint64_t, kPurposes> bytes{};
-  bool tensors = false;
-  for (const Held& block : blocks) {
-    bytes[static_cast<size_t>(block.purpose)] += block.bytes;
-    tensors |= block.purpose != Purpose::none;
-  }
-  return {bytes.begin(), tensors ? bytes.end() : bytes.begin()};
-}
-
-// One row for each device on which the window saw anything.
-nb::list to_python(const Window& window) {
-  nb::list devices;
-  for (size_t device = 0; device < window.devices.size(); device++) {
-    const Usage& usage = window.devices[device];
-    nb::dict ops;
-    for (size_t name = 0; name < usage.ops.size(); name++)
-      if (const OpTotals& op = usage.ops[name]; op.occurrences || op.allocated || op.peak.bytes)
-        ops[nb::int_(name)] = to_python(op);
-    if (!usage.total && !usage.transferred && !ops.size()) continue;
-    devices.append(usage_row(
-        device, to_python(usage.level.peak), usage.level.live.bytes, usage.total, usage.allocations,
-        usage.allocations_low, usage.transferred, usage.transferred_low, usage.estimated,
-        usage.unbounded ? nb::none() : nb::cast(usage.slack), grouped(usage.at_peak),
-        grouped(usage.retained), ops, usage.curve.points, by_purpose(usage.at_peak),
-        guesses_of(usage), usage.doubted, usage.fullest, usage.fullest_high));
-  }
-  return devices;
-}
-
-class OpenWindow {
- public:
-  explicit OpenWindow(bool with_curve) {
-    window_.with_curve = with_curve;
-    ledger.open(window_);
-  }
-  OpenWindow(const OpenWindow&) = delete;
-  ~OpenWindow() {
-    if (open_) ledger.close(window_);
-  }
-
-  nb::list close() {
-    if (!std::exchange(open_, false)) throw std::runtime_error("the window is closed already");
-    ledger.close(window_);
-    const nb::list devices = to_python(window_);
-    window_.devices.clear();
-    return devices;
-  }
-  nb::list snapshot() { return to_python(ledger.snapshot(window_)); }
-  void pause() { ledger.pause(window_); }
-  void resume() { ledger.resume(window_); }
-
-  std::optional<std::vector<std::pair<uint64_t, uint64_t>>> history(int device) {
-    const Device index = checked_device(device);
-    const std::lock_guard guard(ledger.lock);
-    const auto& events = window_.on(index).history;
-    return events.size() < Usage::kHistory ? std::optional(events) : std::nullopt;
-  }
-
-  nb::list survivors() {
-    std::vector<Block> blocks;
-    ledger.visit([&](const Block& block) {
-      if (window_.owns(block)) blocks.push_back(block);
-      return block.serial >= window_.first;
-    });
-    return rows(blocks, [](const Block& block) {
-      return live_row(block.device, block.address, to_python(block.size), block.origin.site,
-                      block.origin.op, to_python(block.origin.shape), block.imported);
-    });
-  }
-
- private:
-  Window window_;
-  bool open_ = true;
-};
 
 // A block booked from Python. It is released when this object dies.
 class Booking {
@@ -206,6 +93,19 @@ void report_refusal(const Amount& size, nb::handle error) {
   }
 }
 
+nb::object to_python(const Amount& amount) {
+  return amount_row(amount.bytes, amount.low, amount.high, amount.unmodelled);
+}
+
+nb::list guesses_of(const Usage& usage) {
+  nb::list found;
+  for (const auto& [key, guess] : usage.guesses)
+    found.append(guess_row(key.first, key.second, guess.op, to_python(guess.size), guess.unbounded,
+                           guess.allocations, guess.transferred,
+                           guess.high_serial == usage.high_serial));
+  return found;
+}
+
 nb::object to_python(const Shape& shape) {
   if (!shape.kind) return nb::none();
   nb::list dims;
@@ -221,25 +121,11 @@ nb::object to_python(const OpTotals& op) {
 void bind_ledger(nb::module_& m) {
   shape_row.define(m, "Shape", "kind itemsize dims");
   amount_row.define(m, "Amount", "bytes low high unmodelled");
-  group_row.define(m, "GroupRow", "site op shape bytes blocks");
   totals_row.define(m, "OpTotals",
                     "category occurrences flops read written allocated workspace peak");
-  usage_row.define(m, "UsageRow",
-                   "device peak live total allocations allocations_low transferred "
-                   "transferred_low estimated slack at_peak retained ops curve purposes "
-                   "guesses doubted fullest fullest_high");
   guess_row.define(m, "GuessRow", "name site op size unbounded allocations transferred at_high");
-  live_row.define(m, "LiveRow", "device address size site op shape imported");
   stats_row.define(m, "DeviceStats", "current peak num_allocs largest_alloc_size");
   extent_row.define(m, "Extent", "serial address size");
-  nb::class_<OpenWindow>(m, "Window")
-      .def(nb::init<bool>())
-      .def("close", &OpenWindow::close)
-      .def("snapshot", &OpenWindow::snapshot)
-      .def("pause", &OpenWindow::pause)
-      .def("resume", &OpenWindow::resume)
-      .def("history", &OpenWindow::history)
-      .def("survivors", &OpenWindow::survivors);
   nb::class_<Booking>(m, "Booking")
       .def(nb::init<int, uint64_t, uint64_t, nb::handle, bool>(), "device"_a, "address"_a, "size"_a,
            "array"_a.none(), "certain"_a = true)

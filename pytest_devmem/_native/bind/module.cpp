@@ -8,6 +8,7 @@ NB_MODULE(_native, m) {
   bind_bfc(m);
   bind_attribution(m);
   bind_ledger(m);
+  bind_windows(m);
   bind_recorder(m);
   bind_op_hooks(m);
   bind_host_memory(m);

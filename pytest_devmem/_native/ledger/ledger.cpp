@@ -25,53 +25,6 @@ void erase(std::vector<T*>& items, T& item) {
 
 Ledger& ledger = make_ledger();
 
-template <typename Matches>
-Op* Ledger::running_backward(Matches matches) const {
-  for (Op* op : ops_)
-    if (op->active && op->name == backward_ && op->site && matches(*op)) return op;
-  return nullptr;
-}
-
-// Returns the op that the block belongs to. Python code on autograd's thread, such as a
-// checkpoint's second forward pass, has ops of its own, which count as the pass's callbacks.
-[[gnu::noinline]] Op* Ledger::join_backward(Block& block, Op* op) {
-  const uint32_t thread = op ? op->thread : 0;
-  Op* backward = running_backward([&](const Op& pass) { return pass.thread != thread; });
-  if (!backward) return op;
-  if (!block.origin.site) block.origin = {backward->site, backward_};
-  if (!block.charged) return op;
-  block.helped = static_cast<uint32_t>(backward->serial);
-  if (!op) {
-    block.op_serial = backward->serial;
-    return backward;
-  }
-  backward->unpublished = true;
-  backward->usage_on(block.device).level.add(block.size, in_doubt_);
-  return op;
-}
-
-[[gnu::noinline]] void Ledger::end_tensor(Block& block, const Op* op) {
-  if (block.helped || block.purpose == Purpose::gradients) {
-    Op* backward = running_backward([&](const Op& pass) {
-      const bool its_own = block.helped ? static_cast<uint32_t>(pass.serial) == block.helped
-                                        : pass.thread == block.thread;
-      return its_own && block.serial >= pass.first_block;
-    });
-    if (backward && block.helped) {
-      OpUsage& usage = backward->usage_on(block.device);
-      if (block.op_serial == backward->serial) usage.workspace += block.size.bytes;
-      usage.level.remove(block.size);
-    }
-    if (backward && block.purpose == Purpose::gradients)
-      block.purpose = Purpose::backward_temporaries;
-  }
-  if (block.purpose == Purpose::optimiser_state && block.serial >= first_of_step_)
-    block.purpose = Purpose::optimiser_temporaries;
-  if (block.purpose == Purpose::activations && op && op->serial == block.op_serial &&
-      op->name != backward_ && !op->composite)
-    block.purpose = Purpose::workspace;
-}
-
 inline Block* Ledger::add(const Request& request, Op* op) {
   if (!spare_) {
     Block* slab = slabs_.emplace_back(new Block[kSlab]).get();
@@ -94,13 +47,14 @@ inline Block* Ledger::add(const Request& request, Op* op) {
   block->charged = request.charged;
   block->debug = request.debug;
   block->origin = request.origin;
+  block->requester = request.requester;
   block->purpose = request.purpose;
   block->helped = 0;
   if (request.size.modelled()) {
     block->model = std::exchange(next_model(), {});
     margins_[request.device] += request.size.high - request.size.bytes;
   }
-  if (request.helping) op = join_backward(*block, op);
+  if (request.helping) op = training_.join_backward(*block, op, in_doubt_);
 
   DeviceStats& stats = stats_[request.device];
   stats.current += request.size.bytes;
@@ -133,10 +87,12 @@ inline Block* Ledger::add(const Request& request, Op* op) {
 }
 
 inline void Ledger::remove(Block* block, Op* op) {
-  if (block->purpose != Purpose::none) end_tensor(*block, op);
+  if (block->purpose != Purpose::none) training_.end_tensor(*block, op);
   stats_[block->device].current -= block->size.bytes;
   if (block->size.modelled()) margins_[block->device] -= block->size.high - block->size.bytes;
-  for (Window* window : windows_) window->remove(*block);
+  const bool collected =
+      collector_ != std::thread::id() && collector_ == std::this_thread::get_id();
+  for (Window* window : windows_) window->remove(*block, collected);
   for (; op && block->charged && block->thread == op->thread; op = op->outer) {
     // A later op of the same thread can only have run inside one of this op's callbacks.
     if (block->op_serial < op->serial || block->serial < op->first_block) continue;
@@ -225,19 +181,22 @@ void Ledger::label(uint64_t address, const Shape& shape) {
 
 void Ledger::set_purpose(uint64_t address, Purpose purpose) {
   const std::lock_guard guard(lock);
-  Block* block = keyed_.find(address);
-  if (block && block->purpose != Purpose::none) block->purpose = purpose;
+  if (Block* block = keyed_.find(address)) Training::set_purpose(*block, purpose);
 }
 
 void Ledger::set_stepping(bool stepping) {
   const std::lock_guard guard(lock);
-  first_of_step_ = stepping ? next_serial_ : UINT64_MAX;
+  training_.first_of_step = stepping ? next_serial_ : UINT64_MAX;
+}
+
+void Ledger::set_collecting(bool collecting) {
+  const std::lock_guard guard(lock);
+  collector_ = collecting ? std::this_thread::get_id() : std::thread::id();
 }
 
 // An op on autograd's thread may have no line of the user's above it.
 [[gnu::noinline]] void Ledger::record(Op& op) {
-  const Op* backward = op.site ? nullptr : running_backward([](const Op&) { return true; });
-  const SiteId own = std::exchange(op.site, backward ? backward->site : op.site);
+  const SiteId own = std::exchange(op.site, op.site ? op.site : training_.backward_site());
   for (Recorder* recorder : recorders_) recorder->add(op);
   op.site = own;
 }
@@ -265,6 +224,7 @@ void Ledger::set_aside(Op& op, Op& aside) {
   const std::lock_guard guard(lock);
   aside = std::exchange(op, {});
   op.thread = aside.thread;
+  op.requester.native_id = aside.requester.native_id;
   op.outer = &aside;
   ops_.push_back(&aside);
 }
@@ -296,6 +256,9 @@ void Ledger::before_watchers_change() {
 void Ledger::after_watchers_change() {
   recording_.store(!recorders_.empty(), std::memory_order_relaxed);
   watched_.store(!recorders_.empty() || !windows_.empty(), std::memory_order_relaxed);
+  const auto asks = [](const Window* window) { return window->with_stacks; };
+  wants_stacks_.store(std::any_of(windows_.begin(), windows_.end(), asks),
+                      std::memory_order_relaxed);
 }
 
 void Ledger::open(Window& window) {

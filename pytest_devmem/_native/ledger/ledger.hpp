@@ -10,6 +10,7 @@
 
 #include "ledger/address_map.hpp"
 #include "ledger/recorder.hpp"
+#include "ledger/training.hpp"
 #include "ledger/window.hpp"
 
 namespace devmem {
@@ -36,6 +37,7 @@ struct Request {
   bool imported = false;
   Purpose purpose = Purpose::none;
   bool helping = false;  // This thread works for another, which waits in its backward op.
+  Requester requester = {};
 };
 
 struct DeviceStats {
@@ -59,13 +61,14 @@ class Ledger {
   void rekey(Block* block);
   void label(uint64_t address, const Shape& shape);  // if it has no shape yet
 
+  // These pass on to `Training`.
   void set_purpose(uint64_t address, Purpose purpose);
-
-  // A tensor that is made in a backward pass is booked as a gradient, and one that is made in an
-  // optimiser's step as its state. If it is freed before they end, it was a temporary.
-  void name_backward(NameId name) { backward_ = name; }
-  NameId backward_name() const { return backward_; }
+  void name_backward(NameId name) { training_.backward = name; }
+  NameId backward_name() const { return training_.backward; }
   void set_stepping(bool stepping);
+
+  // Says whether Python's cycle collector is running on this thread.
+  void set_collecting(bool collecting);
 
   void open(Window& window);  // throws std::length_error beyond kMaxWindows
   void close(Window& window);
@@ -76,6 +79,7 @@ class Ledger {
   void detach(Recorder& recorder);
   bool watched() const { return watched_.load(std::memory_order_relaxed); }
   bool recording() const { return recording_.load(std::memory_order_relaxed); }
+  bool wants_stacks() const { return wants_stacks_.load(std::memory_order_relaxed); }
 
   void enrol(Op& op);
   void withdraw(Op& op);
@@ -122,10 +126,6 @@ class Ledger {
 
   Block* add(const Request& request, Op* op);
   void remove(Block* block, Op* op);
-  template <typename Matches>
-  Op* running_backward(Matches matches) const;
-  Op* join_backward(Block& block, Op* op);
-  void end_tensor(Block& block, const Op* op);
   void record(Op& op);
   void publish(Op& op);
   void add_survivors(Window& window) const;
@@ -133,16 +133,16 @@ class Ledger {
   void after_watchers_change();
 
   uint64_t next_serial_ = 1, touched_ = 0, touched_before_ = 0;
-  uint64_t first_of_step_ = UINT64_MAX;  // a serial, while an optimiser's step runs
-  NameId backward_ = 0;
+  std::thread::id collector_;
   bool in_doubt_ = false;
-  std::atomic<bool> watched_{false}, recording_{false};
+  std::atomic<bool> watched_{false}, recording_{false}, wants_stacks_{false};
   std::atomic<uint64_t> ticks_{0};
   Block *newest_ = nullptr, *spare_ = nullptr;
   AddressMap keyed_;
   std::vector<Window*> windows_;
   std::vector<Recorder*> recorders_;
   std::vector<Op*> ops_;
+  Training training_{ops_};
   std::vector<std::unique_ptr<Block[]>> slabs_;
   DeviceStats stats_[kDevices];
   uint64_t margins_[kDevices] = {};  // by how much the live blocks' high bounds exceed their sizes

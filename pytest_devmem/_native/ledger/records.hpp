@@ -11,6 +11,7 @@ namespace devmem {
 using Device = uint8_t;  // 0 is the host, n + 1 is GPU n
 using SiteId = uint32_t;
 using NameId = uint32_t;
+using StackId = uint32_t;  // a chain of callers; 0 is the empty one
 constexpr int kDevices = 64;
 constexpr uint64_t kGpuUnit = 512;
 
@@ -45,6 +46,10 @@ struct Shape {
     return product;
   }
   uint64_t bytes() const { return items() * itemsize; }
+  bool operator==(const Shape& other) const {
+    return kind == other.kind && itemsize == other.itemsize &&
+           std::equal(dims, dims + ndim, other.dims, other.dims + other.ndim);
+  }
   uint64_t hash() const {
     uint64_t hash = mix(mix(kind, ndim), itemsize);
     for (int i = 0; i < ndim; i++) hash = mix(hash, dims[i]);
@@ -96,7 +101,16 @@ struct Origin {
   SiteId site = 0;
   NameId op = 0;
   Shape shape;
+  bool operator==(const Origin& other) const {
+    return site == other.site && op == other.op && shape == other.shape;
+  }
   uint64_t hash() const { return mix(shape.hash(), uint64_t{site} << 32 | op); }
+};
+
+// Who reached a block's site.
+struct Requester {
+  StackId callers = 0;     // recorded only while a window asks for stacks
+  uint32_t native_id = 0;  // the system's number for the thread
 };
 
 // What a block is for. Only tensors have a purpose other than `none`.
@@ -127,6 +141,7 @@ struct Block {
   // If autograd's thread allocated it: the low half of the serial of the op that waits for it.
   uint32_t helped;
   Origin origin;
+  Requester requester;
   WorkspaceModel model;  // set only if the size is modelled
 };
 
@@ -167,6 +182,7 @@ struct Op {
   NameId name = 0;
   SiteId site = 0;
   uint32_t region = 0, thread = 0, stack = 0;
+  Requester requester;  // for the blocks that it allocates without the GIL
   uint64_t serial = 0, first_block = 0;
   uint64_t calls = 0;  // that have started since it was last published
   uint64_t allocations = 0;

@@ -4,38 +4,23 @@
 #include <map>
 #include <utility>
 
-#include "ledger/records.hpp"
+#include "ledger/timeline.hpp"
 
 namespace devmem {
-
-// Live bytes over a window's allocations and frees: the highest value of each stretch.
-class Curve {
- public:
-  void add(uint64_t live) {
-    if (!left_) {
-      if (points.size() == kPoints) halve();
-      points.push_back(0);
-      left_ = stride_;
-    }
-    left_--;
-    points.back() = std::max(points.back(), live);
-  }
-  std::vector<uint64_t> points;
-
- private:
-  static constexpr size_t kPoints = 96;
-  void halve() {
-    for (size_t i = 0; i < kPoints / 2; i++) points[i] = std::max(points[2 * i], points[2 * i + 1]);
-    points.resize(kPoints / 2);
-    stride_ *= 2;
-  }
-  uint64_t stride_ = 1, left_ = 0;
-};
 
 struct Held {
   uint64_t bytes;
   Origin origin;
+  Requester requester;
   Purpose purpose;
+  bool collected;  // The cycle collector freed it.
+
+  explicit Held(const Block& block, bool collected = false)
+      : bytes(block.size.bytes),
+        origin(block.origin),
+        requester(block.requester),
+        purpose(block.purpose),
+        collected(collected) {}
 };
 
 // What one model guessed at one site: a workspace, or work that a card may repeat.
@@ -62,13 +47,13 @@ struct Usage {
   uint64_t peak_serial = 0;
   std::vector<Held> at_peak, retained;
   std::vector<OpTotals> ops;  // by name
-  Curve curve;
+  Timeline timeline;
   // The first allocations and frees on a GPU as (serial, bytes), to explain running out.
   static constexpr size_t kHistory = 20'000;
   std::vector<std::pair<uint64_t, uint64_t>> history;
 
-  void note(const Block& block, bool with_curve) {
-    if (with_curve) curve.add(level.live.bytes);
+  void note(const Block& block, bool freed, bool with_curve) {
+    if (with_curve) timeline.add(block, freed, level.live.bytes);
     if (block.device && history.size() < kHistory)
       history.emplace_back(block.serial, block.size.bytes);
   }
@@ -91,7 +76,7 @@ struct Usage {
 struct Window {
   uint64_t first = 0;  // blocks with a lower serial are older
   std::vector<std::pair<uint64_t, uint64_t>> pauses;
-  bool paused = false, with_curve = false;
+  bool paused = false, with_curve = false, with_stacks = false;
   std::vector<Usage> devices;
 
   Usage& on(Device device) {
@@ -121,17 +106,16 @@ struct Window {
       usage.peak_serial = block.serial;
       usage.at_peak.clear();
     }
-    usage.note(block, with_curve);
+    usage.note(block, false, with_curve);
   }
 
-  void remove(const Block& block) {
+  void remove(const Block& block, bool collected) {
     if (!owns(block)) return;
     Usage& usage = devices[block.device];
     usage.level.remove(block.size);
     if (block.size.modelled()) usage.note_guess(block);
-    if (block.serial <= usage.peak_serial)
-      usage.at_peak.push_back({block.size.bytes, block.origin, block.purpose});
-    usage.note(block, with_curve);
+    if (block.serial <= usage.peak_serial) usage.at_peak.emplace_back(block, collected);
+    usage.note(block, true, with_curve);
   }
 
   void add(const Op& op) {
@@ -148,7 +132,7 @@ struct Window {
     if (!owns(block)) return;
     Usage& usage = devices[block.device];
     if (block.size.modelled()) usage.note_guess(block);
-    usage.retained.push_back({block.size.bytes, block.origin, block.purpose});
+    usage.retained.emplace_back(block);
     if (block.serial <= usage.peak_serial) usage.at_peak.push_back(usage.retained.back());
   }
 };

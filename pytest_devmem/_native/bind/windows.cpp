@@ -1,0 +1,243 @@
+// Python's view of windows, and of blocks by origin. Python objects are never made under the
+// ledger's lock: making one can start a collection, which frees arrays.
+#include <array>
+#include <string_view>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "attribution/stacks.hpp"
+#include "attribution/threads.hpp"
+#include "bind/rows.hpp"
+
+namespace devmem {
+namespace {
+
+constexpr size_t kTimelineLines = 5;
+
+RowType group_row, usage_row, live_row, timeline_row, point_row;
+
+struct Alike {
+  size_t operator()(const Held* block) const {
+    return mix(block->origin.hash(), block->requester.callers);
+  }
+  bool operator()(const Held* a, const Held* b) const {
+    return a->origin == b->origin && a->requester.callers == b->requester.callers &&
+           a->requester.native_id == b->requester.native_id && a->collected == b->collected;
+  }
+};
+
+// Blocks that differ only in size become one row. The thread `own` is given as 0.
+nb::list grouped(const std::vector<Held>& blocks, uint32_t own) {
+  struct Group {
+    const Held* first;
+    uint64_t bytes, blocks;
+  };
+  std::vector<Group> groups;
+  std::unordered_map<const Held*, size_t, Alike, Alike> index;
+  for (const Held& block : blocks) {
+    const auto [at, fresh] = index.try_emplace(&block, groups.size());
+    if (fresh) groups.push_back({&block, 0, 0});
+    groups[at->second].bytes += block.bytes;
+    groups[at->second].blocks++;
+  }
+  return rows(groups, [&](const Group& group) {
+    const Origin& origin = group.first->origin;
+    const auto [callers, thread] = group.first->requester;
+    return group_row(origin.site, origin.op, to_python(origin.shape), group.bytes, group.blocks,
+                     callers, thread == own ? 0 : thread, group.first->collected);
+  });
+}
+
+// The sites of one line count together. Only the lines that held the most are given.
+nb::object top_lines(const Timeline& timeline) {
+  const std::vector<Timeline::Point> points = timeline.points();
+  if (points.empty()) return nb::none();
+  struct Line {
+    SiteId site;
+    std::vector<uint64_t> bytes;  // at each point
+    uint64_t most;
+  };
+  std::vector<Line> lines;
+  std::map<std::pair<std::string_view, int>, size_t> by_place;
+  std::unordered_map<SiteId, size_t> by_site;
+  for (size_t i = 0; i < points.size(); i++) {
+    for (const auto& [id, bytes] : points[i].by_site) {
+      const auto [at, fresh] = by_site.try_emplace(id);
+      if (fresh)
+        at->second =
+            by_place.try_emplace({site(id).file, site(id).line}, lines.size()).first->second;
+      if (at->second == lines.size())
+        lines.push_back({id, std::vector<uint64_t>(points.size()), 0});
+      Line& line = lines[at->second];
+      line.most = std::max(line.most, line.bytes[i] += bytes);
+    }
+  }
+  // Ties go by place, since the sites' numbers depend on what ran earlier.
+  std::vector<const Line*> top;
+  for (const auto& [place, index] : by_place) top.push_back(&lines[index]);
+  std::stable_sort(top.begin(), top.end(), [](auto* a, auto* b) { return a->most > b->most; });
+  top.resize(std::min(top.size(), kTimelineLines));
+  size_t next = 0;
+  const nb::list point_rows = rows(points, [&](const Timeline::Point& point) {
+    const size_t i = next++;
+    const nb::tuple by_line(rows(top, [&](const Line* line) { return line->bytes[i]; }));
+    return point_row(point.event, point.bytes, by_line, point.site, point.op, point.freed);
+  });
+  return timeline_row(rows(top, [](const Line* line) { return line->site; }), point_rows,
+                      timeline.events());
+}
+
+// The bytes of each purpose, by its number. It is empty if no block is a tensor.
+std::vector<uint64_t> by_purpose(const std::vector<Held>& blocks) {
+  std::array<uint64_t, kPurposes> bytes{};
+  bool tensors = false;
+  for (const Held& block : blocks) {
+    bytes[static_cast<size_t>(block.purpose)] += block.bytes;
+    tensors |= block.purpose != Purpose::none;
+  }
+  return {bytes.begin(), tensors ? bytes.end() : bytes.begin()};
+}
+
+// One row for each device on which the window saw anything.
+nb::list usage_rows(const Window& window, uint32_t opener) {
+  nb::list devices;
+  for (size_t device = 0; device < window.devices.size(); device++) {
+    const Usage& usage = window.devices[device];
+    nb::dict ops;
+    for (size_t name = 0; name < usage.ops.size(); name++)
+      if (const OpTotals& op = usage.ops[name]; op.occurrences || op.allocated || op.peak.bytes)
+        ops[nb::int_(name)] = to_python(op);
+    if (!usage.total && !usage.transferred && !ops.size()) continue;
+    devices.append(usage_row(
+        device, to_python(usage.level.peak), usage.level.live.bytes, usage.total, usage.allocations,
+        usage.allocations_low, usage.transferred, usage.transferred_low, usage.estimated,
+        usage.unbounded ? nb::none() : nb::cast(usage.slack), grouped(usage.at_peak, opener),
+        grouped(usage.retained, opener), ops, top_lines(usage.timeline), by_purpose(usage.at_peak),
+        guesses_of(usage), usage.doubted, usage.fullest, usage.fullest_high));
+  }
+  return devices;
+}
+
+class OpenWindow {
+ public:
+  OpenWindow(bool with_curve, bool with_stacks) {
+    window_.with_curve = with_curve;
+    window_.with_stacks = with_stacks;
+    ledger.open(window_);
+  }
+  OpenWindow(const OpenWindow&) = delete;
+  ~OpenWindow() {
+    if (open_) ledger.close(window_);
+  }
+
+  nb::list close() {
+    if (!std::exchange(open_, false)) throw std::runtime_error("the window is closed already");
+    ledger.close(window_);
+    const nb::list devices = usage_rows(window_, opener_);
+    for (const Usage& usage : window_.devices) peak_serials_.push_back(usage.peak_serial);
+    window_.devices.clear();
+    return devices;
+  }
+  nb::list snapshot() { return usage_rows(ledger.snapshot(window_), opener_); }
+  bool with_stacks() const { return window_.with_stacks; }
+  void pause() { ledger.pause(window_); }
+  void resume() { ledger.resume(window_); }
+
+  std::optional<std::vector<std::pair<uint64_t, uint64_t>>> history(int device) {
+    const Device index = checked_device(device);
+    const std::lock_guard guard(ledger.lock);
+    const auto& events = window_.on(index).history;
+    return events.size() < Usage::kHistory ? std::optional(events) : std::nullopt;
+  }
+
+  std::vector<uint64_t> events() {
+    std::vector<uint64_t> counts;
+    const std::lock_guard guard(ledger.lock);
+    for (const Usage& usage : window_.devices) counts.push_back(usage.timeline.events());
+    return counts;
+  }
+
+  nb::list survivors() {
+    return rows(live_blocks(), [](const Block& block) {
+      return live_row(block.device, block.address, to_python(block.size), block.origin.site,
+                      block.origin.op, to_python(block.origin.shape), block.imported,
+                      block.requester.callers);
+    });
+  }
+
+  // Once the window is closed: runs a collection, and gives each device's blocks of the peak that
+  // it has freed.
+  nb::list collect() {
+    const std::vector<Block> before = live_blocks();
+    nb::module_::import_("gc").attr("collect")();
+    std::unordered_set<uint64_t> left;
+    for (const Block& block : live_blocks()) left.insert(block.serial);
+    std::vector<std::vector<Held>> freed(peak_serials_.size());
+    for (const Block& block : before)
+      if (block.device < freed.size() && block.serial <= peak_serials_[block.device] &&
+          !left.count(block.serial))
+        freed[block.device].emplace_back(block, true);
+    return rows(freed, [&](const std::vector<Held>& blocks) { return grouped(blocks, opener_); });
+  }
+
+ private:
+  std::vector<Block> live_blocks() const {
+    std::vector<Block> blocks;
+    ledger.visit([&](const Block& block) {
+      if (window_.owns(block)) blocks.push_back(block);
+      return block.serial >= window_.first;
+    });
+    return blocks;
+  }
+
+  Window window_;
+  const uint32_t opener_ = this_thread().op.requester.native_id;
+  std::vector<uint64_t> peak_serials_;  // by device
+  bool open_ = true;
+};
+
+nb::list live_groups(int device) {
+  const Device index = checked_device(device);
+  std::vector<Held> blocks;
+  ledger.visit([&](const Block& block) {
+    if (block.device == index) blocks.emplace_back(block);
+    return true;
+  });
+  return grouped(blocks, 0);
+}
+
+}  // namespace
+
+void bind_windows(nb::module_& m) {
+  group_row.define(m, "GroupRow", "site op shape bytes blocks callers thread collected");
+  point_row.define(m, "PointRow", "event bytes by_line site op freed");
+  timeline_row.define(m, "TimelineRow", "lines points events");
+  usage_row.define(m, "UsageRow",
+                   "device peak live total allocations allocations_low transferred "
+                   "transferred_low estimated slack at_peak retained ops timeline purposes "
+                   "guesses doubted fullest fullest_high");
+  live_row.define(m, "LiveRow", "device address size site op shape imported callers");
+  nb::class_<OpenWindow>(m, "Window")
+      .def(nb::init<bool, bool>(), "with_curve"_a, "with_stacks"_a = false)
+      .def_prop_ro("with_stacks", &OpenWindow::with_stacks)
+      .def("close", &OpenWindow::close)
+      .def("snapshot", &OpenWindow::snapshot)
+      .def("pause", &OpenWindow::pause)
+      .def("resume", &OpenWindow::resume)
+      .def("history", &OpenWindow::history)
+      .def("events", &OpenWindow::events)
+      .def("survivors", &OpenWindow::survivors)
+      .def("collect", &OpenWindow::collect);
+  m.def("live_groups", live_groups);
+  m.def("callers", sites_of);
+  m.def("note_collection",
+        [](const std::string& phase, nb::handle) { ledger.set_collecting(phase == "start"); });
+  m.def("exchange_skipped_paths", [](const std::vector<nb::bytes>& prefixes) {
+    std::vector<std::string> paths;
+    for (const nb::bytes& prefix : prefixes) paths.emplace_back(prefix.c_str(), prefix.size());
+    return rows(exchange_skipped_paths(std::move(paths)),
+                [](const std::string& path) { return nb::bytes(path.data(), path.size()); });
+  });
+}
+
+}  // namespace devmem

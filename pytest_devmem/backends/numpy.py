@@ -12,6 +12,7 @@ from pytest_devmem.backends import ops
 from pytest_devmem.core.errors import Unsupported
 from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.devices import CPU
+from pytest_devmem.tracking import op_hooks
 from pytest_devmem.tracking.backend import Backend, Overwrite, Settings
 from pytest_devmem.tracking.imports import when_imported
 from pytest_devmem.tracking.sites import add_source, location, package_folder
@@ -52,7 +53,9 @@ class NumpyBackend(Backend):
         add_source(os.path.join(folder, "fft"), Role.library, Category.fft)
         add_source(os.path.join(folder, "linalg"), Role.library, Category.linalg)
         _native.track_numpy(core._ARRAY_API, major)
-        _hook_ops(numpy, core)
+        ops.name_ops()
+        if op_hooks.enabled():
+            _hook_ops(numpy, core)
 
     def configure(self, settings: Settings) -> None:
         _native.set_host_debug(settings.guard, settings.nan)
@@ -95,7 +98,6 @@ def _hook_ops(numpy: Any, core: Any) -> None:
             ops.hook_names(generator, ["shuffle"], default=(Category.copy, Cost.in_place))
             ops.hook_names(generator, default=(Category.creation, Cost.move))
 
-    ops.name_ops()
     hook_ufuncs(core.__name__, None)
     for name, kind in _UFUNC_MODULES.items():
         when_imported(name, functools.partial(hook_ufuncs, name, kind))

@@ -23,13 +23,14 @@ from pytest_devmem.model.measurement import (
     by_line,
 )
 from pytest_devmem.model.timeline import Span, Timeline
-from pytest_devmem.tracking import external, groups, resident, runtime, scope
+from pytest_devmem.tracking import external, groups, op_hooks, resident, runtime, scope
 from pytest_devmem.tracking.backend import Backend, External
 from pytest_devmem.tracking.leaks import find_leaks
 from pytest_devmem.tracking.registry import registry, unseen_by
 from pytest_devmem.tracking.sites import CATEGORIES, location, op_name
 
 _Watch = Callable[[], Iterable[External | Unseen]]
+_NO_OPS = (Unseen(CPU, op_hooks.OFF, "op"), Unseen(EACH_GPU, op_hooks.OFF, "op"))
 _with_curves: list[_native.Window] = []  # the open windows that keep a timeline
 
 
@@ -142,10 +143,10 @@ class Window:
     ) -> Measurement:
         simulated = runtime.current().simulated
         if not (rows or reports or default or leaks or simulated or registry.unseen or gpus_used()):
-            return _nothing(self.label, registry.gpu_count())
+            return _nothing(self.label, registry.gpu_count(), _unseen_ops())
 
         usages = {NAMES[row.device]: self._usage(row) for row in rows}
-        unseen = [*registry.unseen]
+        unseen = [*registry.unseen, *_unseen_ops()]
         for item in reports:
             if isinstance(item, Unseen):
                 unseen.append(item)
@@ -231,7 +232,7 @@ class Window:
             transferred_low=self._certain(row.transferred_low),
             sites=groups.sites_of(row.at_peak, stacks=stacks),
             retained_sites=groups.sites_of(row.retained, stacks=stacks) if row.retained else (),
-            ops=self._ops(row),
+            ops=self._ops(row) if op_hooks.enabled() else (),
             curve=tuple([point.bytes for point in timeline.points]),
             unmodelled_peak=row.peak.unmodelled,
             composition=_composition(row.purposes) if row.purposes else (),
@@ -265,9 +266,13 @@ def _may_overflow(row: _native.UsageRow) -> bool:
 
 
 @functools.lru_cache(maxsize=8)
-def _nothing(label: str, gpus: int) -> Measurement:
+def _nothing(label: str, gpus: int, unseen: tuple[Unseen, ...]) -> Measurement:
     """Most tests of most suites allocate no array, so they share one measurement."""
-    return Measurement((IDLE,), (CPU,), IDLE, label, gpus=gpus)
+    return Measurement((IDLE,), (CPU,), IDLE, label, unmeasured=unseen, gpus=gpus)
+
+
+def _unseen_ops() -> tuple[Unseen, ...]:
+    return () if op_hooks.enabled() else _NO_OPS
 
 
 def _hidden(unseen: Unseen) -> list[str]:

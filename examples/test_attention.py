@@ -21,6 +21,7 @@ def test_chunked(qkv):
     assert attention.chunked(*qkv).shape == (HEADS, TOKENS, FEATURES)
 
 
+# This one breaks its budget on purpose, so that `conftest.py` can print a failure and its advice.
 @pytest.mark.xfail(strict=True, reason="it holds three copies of the score matrix")
 @pytest.mark.max_peak("2.5 GiB")
 def test_naive(qkv):

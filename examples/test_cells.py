@@ -27,4 +27,6 @@ def slide():
 @pytest.mark.max_peak("3 MiB")
 @pytest.mark.max_transfer("1 KiB")
 def test_cell_areas(slide):
-    assert cell_areas(slide, smallest=4).tolist() == [100, 400, 1600]
+    areas = cell_areas(slide, smallest=4).tolist()
+    print(f"CuPy's kernels found {len(areas)} cells, of {areas} pixels")
+    assert areas == [100, 400, 1600]

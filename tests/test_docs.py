@@ -7,10 +7,13 @@ from pathlib import Path
 import pytest
 
 from pytest_devmem.dry_run.cards import CARDS
+from pytest_devmem.emulation.start import can_emulate
 from pytest_devmem.plugin.options import OPTIONS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS_EMULATOR = pytest.mark.skipif(not can_emulate(), reason="needs the extra `emulate`")
 
 
 def blocks(page, language):
@@ -18,7 +21,9 @@ def blocks(page, language):
     return [code for kind, code in found if kind == language]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p != README and blocks(p, "python")], ids=lambda p: p.name
+)
 def test_the_code_runs(run, pytester, page):
     codes = blocks(page, "python")
     for number, code in enumerate(codes):
@@ -34,7 +39,10 @@ def test_the_code_runs(run, pytester, page):
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="the output marks columns")
 @pytest.mark.parametrize(
     ("page", "name", "flags"),
-    [("README.md", "test_norm", []), ("docs/advice.md", "test_whiten", ["--devmem-advise"])],
+    [
+        pytest.param("README.md", "test_norm", ["--devmem-emulate"], marks=NEEDS_EMULATOR),
+        ("docs/advice.md", "test_whiten", ["--devmem-advise"]),
+    ],
 )
 def test_the_output_is_as_shown(run, pytester, page, name, flags):
     (pytester.path / f"{name}.py").write_text(blocks(ROOT / page, "python")[0])
@@ -50,5 +58,19 @@ def test_every_option_and_card_is_documented():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text())
+    targets = [(page.parent / (path or page.name), anchor) for path, anchor in links]
+    assert [path for path, _ in targets if not path.exists()] == []
+    assert [(path, at) for path, at in targets if at and at not in anchors(path)] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_paths_that_contributors_are_sent_to_exist():
+    text = (ROOT / "CONTRIBUTING.md").read_text()
+    paths = re.findall(r"`((?:pytest_devmem|tests|tools|benchmarks|docs)/[\w./-]*)", text)
+    assert len(paths) > 10
+    assert [path for path in paths if not (ROOT / path).exists()] == []

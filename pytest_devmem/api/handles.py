@@ -75,7 +75,8 @@ class WindowHandle(_Handle[Measurement]):
         self._made_in.unentered.pop(self, None)
         self._policy.require(self._device)
         self._result, budget = None, self._budget
-        self._window = Window(self._label, process=bool(budget and budget.may_bound_the_host))
+        process = bool(budget and budget.may_bound_the_host)
+        self._window = Window(self._label, stacks=True, process=process)
         if budget and not budget.opts_out:
             self._window.scope.open_budgets.append(self)
         if self._policy.advise and budget and budget.kind == "max_peak":

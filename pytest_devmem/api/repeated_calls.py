@@ -13,7 +13,7 @@ from pytest_devmem.tracking.window import Window
 def measured(fn: Callable[[int], object], n: int, device: str | None) -> Measurement:
     __tracebackhide__ = True
     registry.settle()
-    window = Window(f"n={n}")
+    window = Window(f"n={n}", stacks=True)
     try:
         fn(n)
     finally:
@@ -23,7 +23,7 @@ def measured(fn: Callable[[int], object], n: int, device: str | None) -> Measure
 
 def no_growth(fn: Callable[[], object], repeats: int, device: str | None) -> list[Verdict]:
     __tracebackhide__ = True
-    window = Window("assert_no_growth")
+    window = Window("assert_no_growth", stacks=True)
     kept = []
     try:
         for _ in range(repeats + 1):  # The first call pays the first-use costs.

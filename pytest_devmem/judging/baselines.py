@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from pytest_devmem.judging.changes import change, growth_lines
+from pytest_devmem.judging.changes import change, grown_ops, grown_sites, growth_lines
 from pytest_devmem.judging.decision import decide
 from pytest_devmem.judging.guards import figures_up_to, why_no_figure
 from pytest_devmem.model.devices import CPU
@@ -13,6 +13,7 @@ from pytest_devmem.model.measurement import Figure
 from pytest_devmem.model.results import (
     NO_MEMORY,
     BaselineResult,
+    ChangeResult,
     DeviceResult,
     Stop,
     StopPlace,
@@ -126,6 +127,13 @@ def _fallback(stored: Entry, now: Mapping[str, DeviceResult]) -> DeviceChange | 
     return DeviceChange(CPU, "grew", old.peak, host.peak, old.peak, details)
 
 
+def _change_result(item: DeviceChange, usage: DeviceResult, old: Guard) -> ChangeResult:
+    growth = (
+        (item.details[0], grown_sites(usage, old), grown_ops(usage, old)) if item.details else ()
+    )
+    return ChangeResult(item.device, item.status, item.before, item.after, item.limit, *growth)
+
+
 def _explain(status: str, old: StopPlace | None, new: Stop | None) -> str | None:
     was = f"ended at {old}" if old else "covered the whole test"
     now = f"ends at {new}" if new else "covers the whole test"
@@ -165,5 +173,9 @@ def compare(result: TestResult, stored: Entry | None, rules: Rules) -> Compariso
         changes[CPU] = fallback
     status = min((item.status for item in changes.values()), key=STATUSES.index)
     remodelled = any(_is_remodelled(device, old, rules) for device, old in stored.items())
-    summary = BaselineResult(status, peaks, _explain(status, first.until, stop), remodelled)
+    kept = tuple(
+        _change_result(item, now.get(device, NO_MEMORY), stored.get(device, Guard(0)))
+        for device, item in changes.items()
+    )
+    summary = BaselineResult(status, peaks, _explain(status, first.until, stop), remodelled, kept)
     return Comparison(summary, tuple(changes.values()))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from pytest_devmem.core.errors import BudgetExceeded, Unmeasured
+from pytest_devmem.judging.callers import caller_lines
 from pytest_devmem.judging.decision import bounds
 from pytest_devmem.model import composition
 from pytest_devmem.model.budgets import Verdict
@@ -27,6 +28,7 @@ def failure(verdict: Verdict) -> str:
     if verdict.unmeasured:
         return f"{budget.kind} on {device} is unmeasured: {verdict.unmeasured}"
     lines = [verdict.text] if verdict.text else [_headline(verdict), *_evidence(verdict)]
+    lines += verdict.causes
     lines += [printable(str(assumption)) for assumption in verdict.measurement.assumptions]
     if doubt := verdict.measurement.doubt:
         lines.append(printable(f"{doubt}; what came later is not certain"))
@@ -70,7 +72,7 @@ def composition_lines(usage: Usage) -> Iterator[str]:
 
 
 def site_lines(sites: Sequence[Site], limit: int = _SITES) -> Iterator[str]:
-    """A line for each site, and under it each expression with its op and array type."""
+    """A line for each site, and under it its expressions, with op and array type, and callers."""
     total = sum(site.bytes for site in sites) or 1
     heads = [
         (
@@ -82,7 +84,8 @@ def site_lines(sites: Sequence[Site], limit: int = _SITES) -> Iterator[str]:
         for site in sites[:limit]
     ]
     a, b, c, d = (max((width(head[i]) for head in heads), default=0) for i in range(4))
-    for site, (size, share, blocks, place) in zip(sites, heads, strict=False):
+    callers, shared = caller_lines(sites[:limit])
+    for site, (size, share, blocks, place), under in zip(sites, heads, callers, strict=False):
         head = f"  {size:>{a}}  {share:>{b}}  {blocks:<{c}}  {place}{' ' * (d - width(place))}  "
         yield (head + printable(site.source)).rstrip()
         for part in site.parts[:_PARTS]:
@@ -91,6 +94,8 @@ def site_lines(sites: Sequence[Site], limit: int = _SITES) -> Iterator[str]:
             yield " " * width(head) + printable(f"{_carets(part)}{part.label}{size}{holder}")
         if len(site.parts) > _PARTS:
             yield " " * width(head) + f"and {len(site.parts) - _PARTS} more"
+        yield from (" " * (a + 4) + line for line in under)
+    yield from (f"  {line}" for line in shared)
     if rest := sites[limit:]:
         size = format_size(sum(site.bytes for site in rest))
         yield f"  and {size} at {counted(len(rest), 'more site')}"
@@ -167,10 +172,13 @@ def _evidence(verdict: Verdict) -> Iterator[str]:
         ops = [op for op in usage.ops if op.bytes_allocated]
         if kind == "max_transfer":
             ops = [op for op in usage.ops if op.category == "transfer"]
-        yield "ops:"
+        unseen = [item.reason for item in verdict.measurement.unmeasured if item.only == "op"]
+        yield from ["ops:"] if ops else [f"ops are not listed: {reason}" for reason in unseen[:1]]
         for op in sorted(ops, key=lambda op: -op.occurrences)[:_SITES]:
             calls = counted(op.occurrences, "call")
             yield f"  {printable(op.name)}: {calls}, {format_size(op.bytes_allocated)} allocated"
+        if len(ops) > _SITES:
+            yield f"  and {counted(len(ops) - _SITES, 'more op')}"
     elif usage.sites:
         yield from () if verdict.budget.op else composition_lines(usage)
         yield "live at the window's peak:" if verdict.budget.op else "live at the peak:"

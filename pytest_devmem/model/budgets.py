@@ -42,6 +42,7 @@ class Verdict(NamedTuple):
     text: str = ""  # replaces the standard explanation
     advice: str = ""
     because: str = ""  # the guesses that left it undecided, in words
+    causes: tuple[str, ...] = ()  # why the figure is so high, in sentences
 
     @property
     def fails(self) -> bool:

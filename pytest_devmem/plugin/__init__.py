@@ -39,6 +39,10 @@ def _prepare(config: pytest.Config, arguments: object) -> None:
     with contextlib.suppress(TypeError):  # `internals.check` will report it to the first budget.
         marker_names.install(config)
     module_cache.keep_modules(config)
+    if not chosen.op_hooks:
+        from pytest_devmem.tracking import op_hooks
+
+        op_hooks.turn_off()
     if chosen.dry_run or chosen.emulate or chosen.spread_gpus:
         from pytest_devmem.plugin import hardware
 

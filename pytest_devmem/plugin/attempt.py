@@ -181,7 +181,7 @@ class Attempt:
     def open_setup(self) -> None:
         self._settle()
         process = self._watches_process(include_setup=True)
-        self.setup_window = Window("setup and call", process=process)
+        self.setup_window = Window("setup and call", stacks=True, process=process)
 
     def mark_caches(self) -> None:
         """What the libraries cache from now on is dropped when the attempt ends."""
@@ -193,7 +193,10 @@ class Attempt:
             self._settle()
         _native.reset_all_stats()
         process = bool(self.declared) and self._watches_process(include_setup=False)
-        self.window = Window("call", curve=options.keeps_curves, process=process)
+        stacks = options.records_all_stacks or (
+            bool(self.declared) and not all(item.budget.opts_out for item in self.declared)
+        )
+        self.window = Window("call", curve=options.keeps_curves, stacks=stacks, process=process)
         if options.profile or options.advise:
             self._session = start_profile(device_timing=bool(options.profile))
 

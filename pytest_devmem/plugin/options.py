@@ -24,6 +24,7 @@ _BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
 class Options:
     report = dry_run = emulate = trust_estimates = require_gpu = False
     advise = save = prune = compare = strict_compare = spread_gpus = False
+    op_hooks = True
     emulate_limit: int | None = None
     profile: Path | None = None
     baseline: Path
@@ -35,6 +36,7 @@ class Options:
     device: str | None = None
     tolerance: "Tolerance | None" = None
     debug: frozenset[str] = frozenset()
+    skip_frames: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         self.files: dict[str, Path] = {}  # the reports to write, by their module in `reports`
@@ -48,6 +50,11 @@ class Options:
     def keeps_curves(self) -> bool:
         """Only these reports have room for curves and advice."""
         return "json_report" in self.files or "html" in self.files
+
+    @property
+    def records_all_stacks(self) -> bool:
+        """True if tests with no budget need callers too. Recording them costs time."""
+        return self.keeps_curves or self.compare
 
     @property
     def measures_all(self) -> bool:
@@ -86,6 +93,13 @@ def _allocator(text: str) -> str:
     return text.lower()
 
 
+def _packages(text: str) -> tuple[str, ...]:
+    """Only the spelling is checked here. A package may not be on `sys.path` before collection."""
+    from pytest_devmem.tracking.packages import check_name
+
+    return tuple(map(check_name, text.replace(",", " ").split()))
+
+
 def parse_debug(text: str) -> frozenset[str]:
     modes = frozenset(text.lower().replace(",", " ").split()) - {"none"}
     if unknown := sorted(modes - set(DEBUG_MODES)):
@@ -118,8 +132,10 @@ OPTIONS = (
     _Option("max_peak", _size, "SIZE", "the budget of tests that declare none"),
     _Option("device", _lazy("model.devices", "parse_device"), "DEVICE", "the default device"),
     _Option("allocator", _allocator, "bfc|native", "run every measured test on this allocator"),
+    _Option("op_hooks", _boolean, None, "see each NumPy and CuPy op; on by default"),
     _Option("require_gpu", _boolean, None, "a budget on an absent GPU is an error, not a skip"),
     _Option("advise", _boolean, None, "say what to change when a peak is over budget"),
+    _Option("skip_frames", _packages, "PACKAGE,...", "blame the callers of these packages"),
     _Option("debug", parse_debug, "guard,nan", "catch overruns, and reads of unset memory"),
     _Option(
         "dry_run", _boolean, None, "simulate the GPU; as a setting, auto does so if none is found"
@@ -212,4 +228,7 @@ def read_options(config: pytest.Config, arguments: object) -> Options:
     # Emulation is a kind of dry run, so turning that off also undoes a setting that asks for it.
     flags = [getattr(arguments, f"devmem_{name}", None) for name in _SIMULATIONS]
     options.emulate &= flags != ["false", None]
+    if not options.op_hooks and (options.advise or options.profile):
+        needs = "--devmem-advise" if options.advise else "--devmem-profile"
+        raise pytest.UsageError(f"{needs} needs op hooks, which are off: add --devmem-op-hooks")
     return options

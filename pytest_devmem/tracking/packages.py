@@ -6,11 +6,16 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
 
+def check_name(name: str) -> str:
+    """Gives `name` back, or raises ValueError if no module could have it."""
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError(f"{name!r} is not a name that can be imported, such as 'sklearn.metrics'")
+    return name
+
+
 def source_paths(name: str) -> list[str]:
     """The folders of a package, or the file of a module. Raises ValueError if there is none."""
-    parts = name.split(".")
-    if not all(part.isidentifier() for part in parts):
-        raise ValueError(f"{name!r} is not a name that can be imported, such as 'sklearn.metrics'")
+    parts = check_name(name).split(".")
     paths = _paths_of(importlib.util.find_spec(parts[0]))
     for depth, part in enumerate(parts[1:], 2):
         inside = [os.path.join(folder, part + suffix) for folder in paths for suffix in ("", ".py")]

@@ -97,6 +97,10 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     chosen = session.config.stash[options.KEY]
     if session.config.option.collectonly or not session.items:
         return
+    if chosen.skip_frames:
+        from pytest_devmem.plugin import skip_frames
+
+        skip_frames.install(session, chosen)
     if chosen.measures_all or chosen.dry_run or any(map(marker_names.asks_for_us, session.items)):
         _runner(session.config)
 

@@ -114,6 +114,7 @@ class Devmem:
             raise ValueError("repeats must be at least 1")
         with scope.joined() as current:
             verdicts = repeated_calls.no_growth(fn, repeats, self._device(device))
+            current.windows.append(verdicts[0].measurement)
             self._policy.settle(current, verdicts, here())
 
     def assert_scaling(
@@ -135,6 +136,7 @@ class Devmem:
             verdicts = repeated_calls.growth_law(
                 fn, sizes, at_most, tolerance, self._device(device)
             )
+            current.windows.append(verdicts[0].measurement)
             self._policy.settle(current, verdicts, here())
 
     def largest_fit(

@@ -117,28 +117,59 @@ def device_results(
     return {name: device_result(measurement.on(name)) for name in names}
 
 
-def budget_result(verdict: Verdict, *, of_block: bool = False) -> BudgetResult:
-    budget = verdict.budget
+def budget_results(
+    verdicts: Sequence[Verdict], windows: Sequence[Measurement] = (), *, of_blocks: bool = False
+) -> tuple[BudgetResult, ...]:
+    """`windows` are the test's, among which each verdict's measurement is looked up."""
+    places = {id(window): index for index, window in enumerate(windows)}
+    return tuple(_budget(v, places.get(id(v.measurement)), of_blocks) for v in verdicts)
+
+
+def _budget(verdict: Verdict, window_index: int | None, of_block: bool) -> BudgetResult:
+    budget, measurement, (value, low, high) = verdict.budget, verdict.measurement, verdict.figure
+    # A baseline's explanation is kept with the comparison, and a budget that held needs none.
+    explained = verdict.outcome != "held" and budget.kind != "baseline"
+    leaked = measurement.leak_on(verdict.device).sites if verdict.over_limit else ()
     return BudgetResult(
         kind=budget.kind,
         device=verdict.device,
         limit=budget.limit,
-        value=verdict.figure.value,
+        value=value,
         verdict=verdict.outcome,
         at_least=budget.at_least,
         op=budget.op,
-        window=verdict.measurement.label if of_block else None,
+        window=measurement.label if of_block else None,
         unmeasured=verdict.unmeasured or None,
         because=verdict.because or None,
+        bounds=None if measurement.trusted or low == high == value else (low, high),
+        window_index=window_index,
+        text=verdict.text if explained else "",
+        causes=verdict.causes,
+        advice=verdict.advice,
+        leaked=tuple(map(_site, leaked)) if budget.kind in ("max_leak", "no_growth") else (),
     )
 
 
-def window_result(measurement: Measurement) -> WindowResult:
-    return WindowResult(measurement.label, device_results(measurement))
+def window_results(
+    windows: Sequence[Measurement], verdicts: Sequence[Verdict]
+) -> tuple[WindowResult, ...]:
+    """A window lists each device that a budget judged in it, even one that it did not use."""
+    judged: dict[int, list[Verdict]] = {}
+    for verdict in verdicts:
+        judged.setdefault(id(verdict.measurement), []).append(verdict)
+    return tuple(_window(window, judged.get(id(window), ())) for window in windows)
+
+
+def _window(measurement: Measurement, verdicts: Sequence[Verdict]) -> WindowResult:
+    spans = {span.device: (span.begin, span.end) for span in measurement.spans}
+    return WindowResult(measurement.label, device_results(measurement, verdicts), spans)
 
 
 def result_of_call(
-    nodeid: str, measurement: Measurement, verdicts: Sequence[Verdict] = ()
+    nodeid: str,
+    measurement: Measurement,
+    verdicts: Sequence[Verdict] = (),
+    windows: Sequence[Measurement] = (),
 ) -> TestResult:
     """A result with the call phase's figures and its markers' verdicts, as if it had passed."""
     if measurement.usages == (IDLE,) and not (
@@ -148,7 +179,7 @@ def result_of_call(
     return TestResult(
         nodeid,
         "passed",
-        tuple(map(budget_result, verdicts)),
+        budget_results(verdicts, windows),
         device_results(measurement, verdicts),
         (),
         measurement.judged,

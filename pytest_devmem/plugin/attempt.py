@@ -68,6 +68,7 @@ class Attempt:
     passed = False  # of the call phase
     result: TestResult | None = None  # of the call phase
     profile: "Profile | None" = None
+    diagnosis: str | None = None  # the note on running out of memory
     first_doubt: Stop | None = None
     before_doubt: Measurement | None = None  # the call phase's figures at that moment
     setup_window: Window | None = None

@@ -14,7 +14,7 @@ from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.guards import Entry, comparable_name
 from pytest_devmem.model.measurement import Figure, Measurement
 from pytest_devmem.model.results import BaselineResult, BaselineRun, TestResult
-from pytest_devmem.model.summaries import budget_result
+from pytest_devmem.model.summaries import budget_results
 from pytest_devmem.model.text import counted, printable
 from pytest_devmem.model.tolerance import Tolerance
 from pytest_devmem.plugin.baseline_keys import Keys, without_group
@@ -92,7 +92,7 @@ class Baselines:
             budget, unknown = Budget("baseline", None), Figure(0, 0, None)
             device, reason = measurement.device, found.reason or ""
             verdicts = [Verdict(budget, device, unknown, "undecided", measurement, reason)]
-        budgets = (*result.budgets, *map(budget_result, verdicts))
+        budgets = (*result.budgets, *budget_results(verdicts))
         return replace(result, baseline=found, budgets=budgets), [v for v in verdicts if v.fails]
 
     def compare_unrun(self, item: pytest.Item, result: TestResult) -> TestResult:

@@ -9,10 +9,10 @@ from pytest_devmem.core.errors import FileRefused
 from pytest_devmem.model.measurement import Measurement
 from pytest_devmem.model.results import NO_MEMORY, AdviceResult, Stop, TestResult
 from pytest_devmem.model.summaries import (
-    budget_result,
+    budget_results,
     device_results,
     result_of_call,
-    window_result,
+    window_results,
 )
 from pytest_devmem.model.text import printable
 from pytest_devmem.plugin import diagnostics, stops
@@ -33,7 +33,11 @@ def call_result(
     options: Options,
 ) -> TestResult:
     """`own` is what the test raised, and `free_before` the GPUs' free memory as it began."""
-    result = result_of_call(attempt.item.nodeid, measurement, attempt.verdicts)
+    result = result_of_call(
+        attempt.item.nodeid, measurement, attempt.verdicts, attempt.scope.windows
+    )
+    if attempt.diagnosis:
+        result = replace(result, diagnosis=attempt.diagnosis)
     if own is not None or attempt.first_doubt:
         read = _first_read(attempt, result)
         if read and not attempt.scope.trusted:
@@ -88,13 +92,13 @@ def final_result(attempt: Attempt) -> TestResult:
     if result is None:
         stop = None if scope.trusted else attempt.first_doubt
         doubt = printable(str(scope.doubt)) if stop else None
-        budgets = tuple(map(budget_result, attempt.verdicts))
+        budgets = budget_results(attempt.verdicts, scope.windows)
         result = TestResult(attempt.item.nodeid, "passed", budgets, {}, (), doubt=doubt, until=stop)
     if builds.fakes_used:
         result = replace(result, notes=(*result.notes, builds.advice()))
     if not (result.budgets or scope.verdicts or scope.windows or attempt.debug):
         return result
-    budgets = (*result.budgets, *(budget_result(v, of_block=True) for v in scope.verdicts))
+    budgets = (*result.budgets, *budget_results(scope.verdicts, scope.windows, of_blocks=True))
     notes = [
         f"{name} is loaded, and the memory that it allocates is not counted in any budget"
         for name in (registry.untracked_libraries() if budgets else ())
@@ -103,5 +107,5 @@ def final_result(attempt: Attempt) -> TestResult:
         notes.append("the debug allocators cannot check anything in a dry run")
     elif attempt.debug and scope.computed.left_out:
         notes.append("the debug allocators did not check kernels past --devmem-emulate-limit")
-    windows = tuple(map(window_result, scope.windows))
+    windows = window_results(scope.windows, [*attempt.verdicts, *scope.verdicts])
     return replace(result, budgets=budgets, windows=windows, notes=(*result.notes, *notes))

@@ -1,5 +1,6 @@
 """How a run compared with the baseline, and how much of the suite the baseline guards."""
 
+import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from pytest_devmem.judging.baselines import STATUSES
 from pytest_devmem.judging.changes import change
 from pytest_devmem.judging.guards import figures_up_to, why_no_figure, why_unguarded
-from pytest_devmem.model.results import NO_MEMORY, BaselineRun, TestResult
+from pytest_devmem.model.results import NO_MEMORY, BaselineRun, ChangeResult, TestResult
 from pytest_devmem.model.text import counted, printable
 
 _LISTED, _STOPS = 10, 5
@@ -15,9 +16,9 @@ _ORDER = (*STATUSES, "gone")
 
 
 class Summary(NamedTuple):
-    """The parts that the terminal and the Markdown summary both show."""
+    """The parts that the terminal, the Markdown summary and the page all show."""
 
-    counts: str  # such as "1 grew, 20 same"
+    statuses: dict[str, int]  # the number of tests with each that occurs, worst first
     changes: list[tuple[str, str, str]]  # status, test and details, of all but the same
     coverage: str
     unguarded: str
@@ -25,15 +26,33 @@ class Summary(NamedTuple):
     nothing_compared: bool
     without_workspaces: int  # tests whose entries were saved with other workspace models
 
+    @property
+    def counts(self) -> str:
+        """Such as "1 grew, 20 same"."""
+        return ", ".join(f"{n:,} {status}" for status, n in self.statuses.items()) or "no tests"
 
-def _details(test: TestResult) -> str:
-    assert test.baseline is not None
-    if test.baseline.reason:
-        return test.baseline.reason
+
+def changes_of(test: TestResult) -> tuple[ChangeResult, ...]:
+    """Each device's peak against the baseline's, as the two were compared."""
+    found = test.baseline
+    if found is None or found.changes or found.reason or not found.peaks:
+        return found.changes if found else ()
+    # The first release's reports have only the stored peaks, and one status for all devices.
     now = figures_up_to(test, test.until)
-    devices = dict.fromkeys([*test.baseline.peaks, *now]) if test.baseline.peaks else {}
-    peaks = {d: (test.baseline.peaks.get(d, 0), now.get(d, NO_MEMORY).peak) for d in devices}
-    return "  ".join(f"{d} {change(*pair)}" for d, pair in peaks.items() if pair[0] != pair[1])
+    peaks = [(d, before, now.get(d, NO_MEMORY).peak) for d, before in found.peaks.items()]
+    moved = {"grew": operator.lt, "improved": operator.gt}.get(found.status, operator.ne)
+    return tuple(
+        ChangeResult(device, found.status if moved(before, after) else "same", before, after, 0)
+        for device, before, after in peaks
+    )
+
+
+def details(test: TestResult) -> str:
+    """Why a test has its status, or else the changes that are past the tolerance."""
+    if test.baseline and test.baseline.reason:
+        return test.baseline.reason
+    changed = (item for item in changes_of(test) if item.status != "same")
+    return "  ".join(f"{item.device} {change(item.before, item.after)}" for item in changed)
 
 
 def _why_not_compared(test: TestResult) -> str:
@@ -46,7 +65,7 @@ def summarise(tests: Sequence[TestResult], run: BaselineRun) -> Summary:
     statuses = Counter(test.baseline.status for test in tests if test.baseline)
     statuses.update(gone=len(run.gone), lost=len(run.lost))
     changes = [
-        (test.baseline.status, test.nodeid, _details(test))
+        (test.baseline.status, test.nodeid, details(test))
         for test in tests
         if test.baseline and test.baseline.status != "same"
     ]
@@ -70,7 +89,7 @@ def summarise(tests: Sequence[TestResult], run: BaselineRun) -> Summary:
         if test.until and test.until.kind != "exit"
     )
     return Summary(
-        ", ".join(f"{statuses[s]:,} {s}" for s in _ORDER if statuses[s]) or "no tests",
+        {status: statuses[status] for status in _ORDER if statuses[status]},
         sorted(changes, key=lambda row: (_ORDER.index(row[0]), row[1])),
         ", ".join(coverage),
         ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common()),

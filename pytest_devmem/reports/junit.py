@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 from pytest_devmem.model.results import TestResult
+from pytest_devmem.reports import budgets
 
 PREFIX = "devmem."
 
 
 def properties(result: TestResult) -> Iterator[tuple[str, object]]:
+    """Budgets of one kind on one device share their names. Each one begins with its `limit`."""
     for device in result.shown_devices:
         usage = result.devices[device]
         if not result.is_unmeasured(device):
@@ -19,7 +21,16 @@ def properties(result: TestResult) -> Iterator[tuple[str, object]]:
         name = f"{PREFIX}{budget.device}.{budget.kind}"
         yield f"{name}.limit", budget.limit
         yield f"{name}.verdict", budget.verdict
-        if budget.because:
-            yield f"{name}.because", budget.because
+        optional = {
+            "value": None if budget.unmeasured else budget.value,
+            "at_least": budget.at_least,
+            "op": budget.op,
+            "window": budgets.window_label(result, budget),
+            "because": budget.because,
+            "unmeasured": budget.unmeasured,
+        }
+        yield from ((f"{name}.{key}", item) for key, item in optional.items() if item is not None)
+    if result.baseline:
+        yield f"{PREFIX}baseline", result.baseline.status
     for reason in result.unmeasured:
         yield f"{PREFIX}unmeasured", reason

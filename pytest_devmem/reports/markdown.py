@@ -6,17 +6,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_devmem.model import composition
-from pytest_devmem.model.results import BudgetResult, Report, TestResult
+from pytest_devmem.model.results import BudgetResult, Report, SiteResult, TestResult
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, markdown_text
-from pytest_devmem.reports import baseline_summary
+from pytest_devmem.reports import baseline_summary, budgets
 
 NAME = "a Markdown summary"
 START = re.compile(rb"\W*# Memory report\r?\n")
 _TITLE = "## Memory report"
 # With cells of a bounded length, these keep it within the 65,536 characters of a comment.
 _ROWS, _LARGEST, _CELL = 25, 10, 100
-_ORDER = ("exceeded", "unmeasured", "undecided", "held")
 
 
 def _cell(text: str) -> str:
@@ -38,45 +37,34 @@ def _table(title: str, heads: str, rows: Sequence[Iterable[str]]) -> Iterator[st
         yield f"\nand {len(rows) - _ROWS:,} more"
 
 
-def _top_site(test: TestResult, device: str, budget: BudgetResult | None = None) -> str:
-    """The line that holds the most in the window that the budget is about."""
-    usages = [test.devices.get(device)]
-    if budget and (budget.kind not in ("max_peak", "baseline") or budget.op):
-        return ""
-    if budget:
-        usages += [window.devices.get(device) for window in test.windows]
-        usages = [usage for usage in usages if usage and usage.peak == budget.value]
-    sites = next((usage.sites for usage in usages if usage), ())
+def _top_site(sites: Sequence[SiteResult]) -> str:
     return sites[0].place if sites else ""
 
 
 def _budget_row(test: TestResult, budget: BudgetResult) -> list[str]:
-    show = "{:,}".format if budget.kind == "max_allocations" else format_size
-    where = "".join(f" ({part})" for part in (budget.op, budget.window) if part)
-    limits = [f"at least {show(budget.at_least)}"] if budget.at_least else []
-    limits += [] if budget.limit is None else [show(budget.limit)]
     return [
         budget.status + ", caught by the test" * (budget in test.caught_breaches),
         test.nodeid,
-        f"{budget.device} {budget.kind}{where}",
-        "-" if budget.unmeasured else show(budget.value),
-        ", ".join(limits),
-        budget.unmeasured or budget.because or _top_site(test, budget.device, budget),
+        f"{budget.device} {budgets.name(test, budget)}",
+        "-" if budget.unmeasured else budgets.amount(budget, budget.value),
+        budgets.limits(budget),
+        budgets.excess(budget),
+        budget.unmeasured or budget.because or _top_site(budgets.blamed(test, budget)),
     ]
 
 
 def _budgets(tests: Sequence[TestResult]) -> Iterator[str]:
-    budgets = [(test, b) for test in tests for b in test.budgets if b.kind != "baseline"]
-    counts = Counter(budget.status for _, budget in budgets)
-    if budgets:
-        yield f"\n**Budgets:** {', '.join(f'{counts[s]:,} {s}' for s in _ORDER if counts[s])}"
+    if counts := budgets.counts(tests):
+        yield f"\n**Budgets:** {', '.join(f'{n:,} {status}' for status, n in counts.items())}"
     rows = [
         _budget_row(test, budget)
-        for status in _ORDER[:-1]
-        for test, budget in budgets
+        for status in budgets.STATUSES[:-1]
+        for test in tests
+        for budget in budgets.declared(test)
         if budget.status == status
     ]
-    yield from _table("Budgets that did not hold", "Verdict|Test|Budget|>Figure|>Limit|Where", rows)
+    heads = "Verdict|Test|Budget|>Figure|>Limit|Excess|Where"
+    yield from _table("Budgets that did not hold", heads, rows)
 
 
 def _baseline(report: Report) -> Iterator[str]:
@@ -103,7 +91,7 @@ def _largest(tests: Sequence[TestResult]) -> Iterator[str]:
     ]
     peaks = heapq.nlargest(_LARGEST, peaks, key=lambda row: row[0].peak)
     rows = [
-        [test.nodeid, device, format_size(usage.peak), usage.basis, _top_site(test, device)]
+        [test.nodeid, device, format_size(usage.peak), usage.basis, _top_site(usage.sites)]
         for usage, test, device in peaks
     ]
     yield from _table("Largest peaks", "Test|Device|>Peak|Basis|Top site", rows)

@@ -12,8 +12,9 @@ from pytest_devmem.model import composition
 from pytest_devmem.model.results import BudgetResult, DeviceResult, SiteResult, TestResult
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, printable, width
+from pytest_devmem.reports import budgets, top_ops
 
-_ROWS, _TOP = 25, 5
+_ROWS, _TOP, _PER_TEST = 25, 5, 2
 _HEADS = ("peak", "budget", "used", "retained", "allocs")
 
 
@@ -66,8 +67,18 @@ def _row(
 
 
 def _rows(result: TestResult, device: str, columns: int, verbose: bool) -> Iterator[_Row]:
-    """The test's own row, then those of its blocks with a budget."""
-    notes = [*result.assumptions, *(_details(result, device) if verbose else ())]
+    """The test's own row, then those of its other windows that have a `max_peak`."""
+    peaks = [(b, budgets.window_label(result, b)) for b in result.peak_budgets(device)]
+    own = next((budget for budget, label in peaks if label is None), None)
+    others = [(budget, label) for budget, label in peaks if label is not None]
+    others.sort(key=lambda pair: budgets.STATUSES.index(pair[0].status))
+    others = others[: None if verbose else _PER_TEST]
+
+    notes = [*result.assumptions]
+    if verbose:
+        notes += _details(result, device)
+    else:
+        notes += _broken(result, device, [own, *(budget for budget, _ in others)], columns)
     if outside := result.outside.get(device):
         notes.append(f"the driver lost {format_size(outside)} more, outside all allocators")
     notes += [
@@ -75,21 +86,40 @@ def _rows(result: TestResult, device: str, columns: int, verbose: bool) -> Itera
         for budget in result.caught_breaches
         if budget.device == device
     ]
-    for question in result.open_questions(device)[: None if verbose else 2]:
-        notes += textwrap.wrap(question, max(columns - 4, 20), break_on_hyphens=False)
-    budgets = result.peak_budgets(device)
-    own = next((budget for budget in budgets if budget.window is None), None)
+    for question in result.open_questions(device)[: None if verbose else _PER_TEST]:
+        notes += _wrapped(question, columns)
     name = result.nodeid if verbose else result.nodeid.split("::", 1)[-1]
     yield _row(name, result.devices[device], own, notes)
-    for budget in [budget for budget in budgets if budget.window is not None][
-        : None if verbose else 2
-    ]:
-        for window in result.windows:
-            usage = window.devices.get(device)
-            if usage and (window.label, usage.peak) == (budget.window, budget.value):
-                label = re.sub(r"^.*\.py:(\d+)$", r"block at line \1", window.label)
-                yield _row(f"  {label}", usage, budget)
-                break
+    for budget, label in others:
+        if usage := budgets.usage_of(result, budget):
+            short = re.sub(r"^.*\.py:(\d+)$", r"block at line \1", label)
+            yield _row(f"  {short}", usage, budget)
+
+
+def _wrapped(note: str, columns: int) -> list[str]:
+    return textwrap.wrap(note, max(columns - 4, 20), break_on_hyphens=False)
+
+
+def _verdict(result: TestResult, budget: BudgetResult) -> str:
+    parts = (budgets.against(budget), budget.status, budgets.excess(budget))
+    return f"{budgets.name(result, budget)}: {', '.join(filter(None, parts))}"
+
+
+def _broken(
+    result: TestResult, device: str, in_rows: Sequence[BudgetResult | None], columns: int
+) -> Iterator[str]:
+    """The budgets that did not hold, where the table's columns do not show that."""
+    broken = [
+        budget
+        for budget in budgets.declared(result)
+        if budget.device == device and budget.status != "held"
+        if budget not in in_rows or budget.at_least
+    ]
+    broken.sort(key=lambda budget: budgets.STATUSES.index(budget.status))
+    for budget in broken[:_PER_TEST]:
+        yield from _wrapped(_verdict(result, budget), columns)
+    if rest := broken[_PER_TEST:]:
+        yield f"and {counted(len(rest), 'more budget')} that did not hold; -v shows all"
 
 
 def _details(result: TestResult, device: str) -> Iterator[str]:
@@ -97,14 +127,20 @@ def _details(result: TestResult, device: str) -> Iterator[str]:
     high = "no known bound" if usage.peak_high is None else format_size(usage.peak_high)
     bounds = f" from {format_size(usage.peak_low)} to {high}" * (usage.basis == "estimated")
     yield f"{result.outcome}; {usage.basis}{bounds}; {format_size(usage.total)} in all"
+    shown = result.shown_devices
+    # A block may use a device that the call phase did not, and that device has no row.
+    mine = {device} | {b.device for b in result.budgets if device == shown[0]} - {*shown}
     for budget in result.budgets:
-        if budget.device == device and budget.limit is not None:
-            show = str if budget.kind == "max_allocations" else format_size
-            where = "".join(f" ({part})" for part in (budget.op, budget.window) if part)
-            figures = f"{show(budget.value)} of {show(budget.limit)}"
-            yield f"{budget.kind}{where}: {figures}, {budget.status}"
+        if budget.device in mine and (budget.limit is not None or budget.at_least is not None):
+            yield f"{budget.device} " * (budget.device != device) + _verdict(result, budget)
     for site in usage.sites[:3]:
         yield f"{format_size(site.bytes)}  {_place(site, whole=True)}  {site.source}"
+    if rest := usage.sites[3:]:
+        size = format_size(sum(site.bytes for site in rest))
+        yield f"and {size} at {counted(len(rest), 'more site')}"
+    for name, other in result.devices.items():
+        if device == shown[0] and name not in shown:
+            yield f"{name} peak {format_size(other.peak)}, not judged"
 
 
 def _table(rows: list[_Row], device: str, columns: int, verbose: bool) -> Iterator[str]:
@@ -124,22 +160,14 @@ def _table(rows: list[_Row], device: str, columns: int, verbose: bool) -> Iterat
         yield from (f"    {printable(note)}"[: None if verbose else columns] for note in notes)
 
 
-def _top_ops(rows: list[tuple[TestResult, str]], count: int) -> Iterator[str]:
-    allocated, calls, peaks = (Counter[tuple[str, str]]() for _ in range(3))
-    for result, device in rows:
-        for op in result.devices[device].ops:
-            key = (op.name, device)
-            allocated[key] += op.bytes_allocated
-            calls[key] += op.occurrences
-            peaks[key] = max(peaks[key], op.peak_bytes)
-    if top := [(key, size) for key, size in allocated.most_common(count) if size]:
+def _top_ops(results: Sequence[TestResult], count: int) -> Iterator[str]:
+    if top := top_ops.of_run(results)[:count]:
         yield ""
         yield f"{'top ops':<24} device  allocated  largest call     calls"
-        for key, size in top:
-            figures = (
-                f"{format_size(size):>10} {format_size(peaks[key]):>13} {_count(calls[key]):>9}"
-            )
-            yield f"{_pad(_tail(printable(key[0]), 24), 24)} {key[1]:<6} {figures}"
+    for op in top:
+        sizes = f"{format_size(op.allocated):>10} {format_size(op.largest_call):>13}"
+        name = _pad(_tail(printable(op.name), 24), 24)
+        yield f"{name} {op.device:<6} {sizes} {_count(op.calls):>9}"
 
 
 def _compositions(rows: list[tuple[TestResult, str]], count: int, columns: int) -> Iterator[str]:
@@ -200,5 +228,5 @@ def report_lines(
     lines += [printable(f"{counted(n, 'test')} unmeasured: {why}") for why, n in reasons.items()]
     count = 3 * _TOP if verbose else _TOP
     lines += _compositions(rows, len(rows) if verbose else _TOP, columns)
-    lines += [*_top_ops(rows, count), *_left_behind(rows, count, columns)]
+    lines += [*_top_ops(active, count), *_left_behind(rows, count, columns)]
     return lines or ["no test was measured"]

@@ -1,0 +1,132 @@
+"""A budget's result in words. Every report takes them from here, so that they all agree."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from pytest_devmem.model.results import BudgetResult, DeviceResult, SiteResult, TestResult
+from pytest_devmem.model.sizes import format_size
+
+STATUSES = ("exceeded", "unmeasured", "undecided", "held")  # worst first
+_WITH_SETUP = "setup and call"
+
+
+def declared(test: TestResult) -> list[BudgetResult]:
+    """The user's own budgets. Reports show the comparison with a baseline apart from these."""
+    return [budget for budget in test.budgets if budget.kind != "baseline"]
+
+
+def counts(tests: Iterable[TestResult]) -> dict[str, int]:
+    """The number of budgets with each status that occurs, worst first."""
+    found = Counter(budget.status for test in tests for budget in declared(test))
+    return {status: found[status] for status in STATUSES if found[status]}
+
+
+def window_index(test: TestResult, budget: BudgetResult) -> int | None:
+    """The place in `test.windows` of the budget's window, or None if it has none there."""
+    if budget.window_index is not None and budget.window_index < len(test.windows):
+        return budget.window_index
+    # The first release's reports do not say, and the blocks of a loop share their label.
+    for index, window in enumerate(test.windows):
+        usage = window.devices.get(budget.device)
+        if usage and window.label == (budget.window or _WITH_SETUP) and _fits(budget, usage):
+            call = test.devices.get(budget.device)
+            return index if budget.window or not (call and _fits(budget, call)) else None
+    return None
+
+
+def _fits(budget: BudgetResult, usage: DeviceResult) -> bool:
+    """False if the budget's figure shows that it was measured in another window."""
+    peaks = {None: usage.peak} | {op.name: op.peak_bytes for op in usage.ops}
+    figures = {
+        "max_peak": peaks.get(budget.op, 0),
+        "max_allocations": usage.allocations,
+        "max_transfer": usage.transferred,
+    }
+    return figures.get(budget.kind, budget.value) == budget.value
+
+
+def window_label(test: TestResult, budget: BudgetResult) -> str | None:
+    """None for the call phase."""
+    index = window_index(test, budget)
+    return budget.window if index is None else test.windows[index].label
+
+
+def usage_of(test: TestResult, budget: BudgetResult) -> DeviceResult | None:
+    """The figures of the budget's own window and device, if the result has them."""
+    if (index := window_index(test, budget)) is not None:
+        return test.windows[index].devices.get(budget.device)
+    return None if budget.window else test.devices.get(budget.device)
+
+
+def blamed(test: TestResult, budget: BudgetResult) -> tuple[SiteResult, ...]:
+    """The lines that make up the budget's figure, for the kinds of budget that have such lines."""
+    if budget.kind in ("max_peak", "scaling") and not budget.op:
+        usage = usage_of(test, budget)
+        return usage.sites if usage else ()
+    return budget.leaked
+
+
+def name(test: TestResult, budget: BudgetResult) -> str:
+    """Such as "max_peak (matmul) (load)": the kind, then any op and any window."""
+    parts = (budget.op, window_label(test, budget))
+    return budget.kind + "".join(f" ({part})" for part in parts if part)
+
+
+def amount(budget: BudgetResult, value: int) -> str:
+    return f"{value:,}" if budget.kind == "max_allocations" else format_size(value)
+
+
+def limits(budget: BudgetResult) -> str:
+    """Such as "4.00 MiB", "at least 1.00 MiB" or "1.00 MiB to 4.00 MiB"."""
+    floor = amount(budget, budget.at_least or 0)
+    if budget.limit is None:
+        return f"at least {floor}"
+    return f"{floor} to " * bool(budget.at_least) + amount(budget, budget.limit)
+
+
+def judged_range(budget: BudgetResult) -> str:
+    """The range that a simulated run's figure was judged by, or "" if it is exact."""
+    low, high = _bounds(budget)
+    top = "no known bound" if high is None else amount(budget, high)
+    return "" if low == high else f"from {amount(budget, low)} to {top}"
+
+
+def _bounds(budget: BudgetResult) -> tuple[int, int | None]:
+    return budget.bounds or (budget.value, budget.value)
+
+
+def _breach(budget: BudgetResult) -> tuple[int, int]:
+    """The end of the figure's range that broke the budget, and the bound that it broke."""
+    low, high = _bounds(budget)
+    if budget.limit is not None and low > budget.limit:
+        return low, budget.limit
+    return high or 0, budget.at_least or 0
+
+
+def excess(budget: BudgetResult) -> str:
+    """How far an exceeded budget is over its limit or under its floor. "" for any other."""
+    if budget.status != "exceeded":
+        return ""
+    value, bound = _breach(budget)
+    hedge = "at least " * bool(judged_range(budget))
+    side = "over" if value > bound else "under at_least"
+    return f"{side} by {hedge}{amount(budget, abs(value - bound))}"
+
+
+def exactly(budget: BudgetResult) -> str:
+    """The comparison with no rounding, such as "2,048 > 1,024 B"."""
+    unit = "" if budget.kind == "max_allocations" else " B"
+    if budget.status == "exceeded":
+        value, bound = _breach(budget)
+        return f"{value:,} {'>' if value > bound else '<'} {bound:,}{unit}"
+    floor = [f"at_least {budget.at_least:,}{unit}"] if budget.at_least else []
+    limit = [] if budget.limit is None else [f"limit {budget.limit:,}{unit}"]
+    figure = [] if budget.unmeasured else [f"{budget.value:,}{unit}"]
+    return ", ".join([*figure, *floor, *limit])
+
+
+def against(budget: BudgetResult) -> str:
+    """The figure beside its bounds, such as "3.00 MiB of 4.00 MiB"."""
+    figure = "?" if budget.unmeasured else amount(budget, budget.value)
+    has_floor = budget.at_least or budget.limit is None
+    return f"{figure} {'against' if has_floor else 'of'} {limits(budget)}"

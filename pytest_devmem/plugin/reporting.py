@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from pytest_devmem import reports
 from pytest_devmem.core.errors import FileRefused
+from pytest_devmem.judging.guards import FAILED
 from pytest_devmem.model.results import Report, TestResult, from_json, to_json
 from pytest_devmem.model.text import printable
 from pytest_devmem.plugin import options
@@ -21,11 +22,28 @@ from pytest_devmem.tracking.environment import environment, summary
 if TYPE_CHECKING:
     from pytest_devmem.plugin.baselines import Baselines
 
+_REASON_LENGTH = 500
+_PASSED = ("passed", None)
+
 
 def _outcome(report: pytest.TestReport) -> str:
     if hasattr(report, "wasxfail"):
         return "xfailed" if report.skipped else "xpassed"
     return "error" if report.failed and report.when != "call" else report.outcome
+
+
+def _reason(report: Any) -> str | None:
+    """The first line of what pytest's short summary says of a test that did not pass."""
+    if hasattr(report, "wasxfail"):
+        text = report.wasxfail
+    elif report.skipped:
+        text = report.longrepr[2].removeprefix("Skipped: ")
+    elif crash := getattr(report.longrepr, "reprcrash", None):
+        text = crash.message.removeprefix("pytest_devmem.core.errors.")
+    else:  # pytest has no exception for it, as with a strict xfail or a missing fixture.
+        text = getattr(report.longrepr, "errorstring", None) or str(report.longrepr)
+    line = text.strip().partition("\n")[0]
+    return printable(line[:_REASON_LENGTH] + "..." * (len(line) > _REASON_LENGTH)) or None
 
 
 @final
@@ -54,7 +72,7 @@ class Results:
         self._keeps = wanted and not hasattr(config, "workerinput")
         self._has_junit = bool(getattr(config.option, "xmlpath", None))
         self._results: dict[str, TestResult] = {}
-        self._outcomes: dict[str, str] = {}
+        self._outcomes: dict[str, tuple[str, str | None]] = {}  # with pytest's reason
         self._notes: dict[str, None] = {}
         self._errors: list[str] = []
         self._written: list[Path] = []
@@ -125,23 +143,24 @@ class Results:
             self._outcomes.pop(report.nodeid, None)
         elif report.outcome != "passed" or hasattr(report, "wasxfail"):
             counts = report.failed or not hasattr(report, "context")  # That marks a subtest.
-            if counts and self._outcomes.get(report.nodeid) not in ("failed", "error"):
-                self._outcomes[report.nodeid] = _outcome(report)
+            if counts and self._outcomes.get(report.nodeid, _PASSED)[0] not in FAILED:
+                self._outcomes[report.nodeid] = _outcome(report), _reason(report)
         if report.when != "teardown":
             return
         nodeid = report.nodeid
-        outcome, published = self._outcomes.pop(nodeid, "passed"), self._published.pop(nodeid, None)
+        ending, published = self._outcomes.pop(nodeid, _PASSED), self._published.pop(nodeid, None)
         if not published and self._home and (parcel := vars(report).pop("devmem", None)):
             published = from_json(parcel["result"], TestResult), parcel["key"]
         if published:
-            self._gather(*published, outcome)
+            self._gather(*published, *ending)
 
-    def _gather(self, result: TestResult, key: str, outcome: str) -> None:
+    def _gather(self, result: TestResult, key: str, outcome: str, reason: str | None) -> None:
         if result.notes:
             self._notes.update(dict.fromkeys(result.notes))
         if self._keeps:
-            same = outcome == result.outcome
-            self._results[result.nodeid] = result if same else replace(result, outcome=outcome)
+            if outcome != result.outcome:
+                result = replace(result, outcome=outcome, reason=reason)
+            self._results[result.nodeid] = result
             if self.baselines:
                 self.baselines.key_of[result.nodeid] = key
 

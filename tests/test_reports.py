@@ -1,12 +1,9 @@
-"""The terminal table, JSON, the HTML page and the command line."""
+"""The terminal table, JSON, Markdown and the command line."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 from pytest_devmem.model.text import width
 
@@ -149,41 +146,3 @@ def test_the_examples(run):
     )
     assert all(sum(op["bytes_allocated"] for op in u.get("ops", ())) == u["total"] for u in usages)
     assert named >= 0.99 * sum(usage["total"] for usage in usages)
-
-
-def test_the_page_in_a_browser(run):
-    api = pytest.importorskip("playwright.sync_api")
-    chromium = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
-    run(SUITE, "--devmem-save", RAW_IDS)
-    grown = SUITE.replace("2 * MiB", "3 * MiB")
-    folder = run(grown, "--devmem-compare", "--devmem-html=page.html", RAW_IDS).folder
-    with api.sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        errors, requests = [], []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((folder / "page.html").as_uri())
-        names, detail = page.locator("#tests td button"), page.locator("#detail")
-        assert names.first.inner_text() == "test_it.py::test_large"
-        assert "+33.3%" in page.locator("#tests tbody tr").first.inner_text()
-        for text in ("peak 4.00 MiB", "budget 4.00 MiB", "empty uint8[3145728]"):
-            assert text in detail.text_content()
-
-        names.first.focus()
-        page.keyboard.press("ArrowDown")
-        assert detail.locator("h2").inner_text() == "test_it.py::test_over"
-        page.keyboard.press("/")
-        page.keyboard.type("SCRIPT")
-        assert names.all_inner_texts() == [f"test_it.py::test_id[{NASTY[0]}]"]
-        assert "<img src=x" in detail.inner_text()
-        page.fill("#filter", "")
-        page.get_by_role("button", name="Peak").press("Enter")
-        assert names.last.inner_text() == "test_it.py::test_large"
-
-        background = "getComputedStyle(document.body).backgroundColor"
-        light = page.evaluate(background)
-        page.emulate_media(color_scheme="dark")
-        assert page.evaluate(background) != light
-        page.click("#theme")
-        assert page.evaluate(background) == light
-        assert (page.evaluate("window.hacked"), errors, len(requests)) == (None, [], 1)

@@ -1,7 +1,9 @@
 """What a peak is made of: in a failure, and in each report."""
 
+import base64
 import json
 import re
+import zlib
 
 
 def test_the_parts_of_a_peak(run_inner, monkeypatch):
@@ -26,6 +28,7 @@ def test_the_parts_of_a_peak(run_inner, monkeypatch):
     assert dict(zip(rows[0], row, strict=True))["Optimiser state"] == "24.0 MiB"
 
     page = (result.folder / "r.html").read_text()
-    data = json.loads(re.search(r'type="application/json">(.*?)</script>', page)[1])
-    parts = next(row[-1] for row in data["rows"] if "test_failed_training" in row[0])
-    assert (data["strings"][parts[0][0]], parts[0][1]) == ("optimiser state", 24 * 2**20)
+    (batch,) = re.findall(r'class="batch" type="text/plain">(.*?)</script>', page)
+    tests = json.loads(zlib.decompress(base64.b64decode(batch)))["tests"]
+    training = tests[[*result.report()].index("test_failed_training")]
+    assert training["devices"]["GPU:0"]["composition"][0] == ["optimiser state", 24 * 2**20]

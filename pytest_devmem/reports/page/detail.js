@@ -1,0 +1,171 @@
+// One test: its outcome, its budgets, its comparison, and then its memory by device and window.
+
+const CALL = "call";  // stands for the call phase, where other windows have their index
+
+const devicesOf = (details, window) => (window === CALL ? details : details.windows[window]).devices;
+const windowOf = (budget) => budget.window ?? CALL;
+const lines = (text, kind = "") => text && make("pre", { class: kind }, text);
+
+// What the address asks for, or else the place where the test went wrong.
+function chooseView(details, asked) {
+  const broken = details.budgets.find((budget) => budget.status !== "held" && budget.hasUsage);
+  const grown = details.baseline?.changes.find((change) => change.status === "grew");
+  const wanted = asked.window === CALL || details.windows[asked.window] ? asked.window : broken ? windowOf(broken) : CALL;
+  const window = wanted === CALL ? CALL : Number(wanted);
+  const names = allDevices(details);
+  const device = [asked.device, broken?.device, grown?.device, ...names].find((name) => names.includes(name));
+  return { window, device };
+}
+
+function allDevices(details) {
+  return [...new Set([details, ...details.windows].flatMap((each) => Object.keys(each.devices)))];
+}
+
+const backButton = () => button({ id: "back", class: "link", onclick: backToList }, "← All tests");
+
+function heading(test) {
+  return make("div", { class: "heading" },
+    backButton(),
+    make("p", { class: "muted" }, breakable(test.file)),
+    make("h2", {}, make("a", { href: addressOf({ test: test.id }), title: `Link to ${test.id}` }, breakable(test.name)), " ", pill(test.outcome)));
+}
+
+function budgetCard(budget, view, colourOf) {
+  const isShown = budget.device === view.device && windowOf(budget) === view.window;
+  const show = () => showView({ device: budget.device, window: windowOf(budget) }, { reveal: true });
+  const small = [
+    make("span", { class: "hint exactly" }, budget.exactly),
+    budget.range && make("span", { class: "hint" }, budget.range),
+    budget.hasUsage && !isShown && button({ class: "link", onclick: show }, "Show its memory"),
+  ];
+  const held = budget.status === "held";  // It then takes one line, which leaves room for the others.
+  return make("li", { class: `budget card ${toneOf(budget.status)}` },
+    make("div", { class: "line" },
+      pill(budget.status), make("b", { class: "name" }, breakable(budget.name)), make("span", { class: "muted device" }, budget.device),
+      held && small, make("span", { class: "against" }, budget.figures)),
+    meter(budget.share),
+    !held && make("div", { class: "line" }, budget.excess && make("b", { class: "excess" }, budget.excess), small),
+    budget.why && make("p", {}, budget.why),
+    lines(budget.text),
+    budget.causes.map((cause) => lines(cause, "prose")),
+    budget.leaked.length && [
+      make("h4", {}, "Still live after a collection"),
+      siteList(budget.leaked, sum(budget.leaked.map((site) => site.bytes)), colourOf)],
+    lines(budget.advice, "prose muted"));
+}
+
+function growthList(title, items = [], noun) {
+  const row = (item) => make("li", { class: "site" },
+    make("b", { class: "number excess" }, `+${size(item.bytes)}`),
+    make("div", {}, make("span", { class: "place" }, breakable(item.name)), code(item.source)));
+  return items.length && [make("h4", {}, title), folded(make("ol", {}), items, row, 5, noun)];
+}
+
+function changeCard(change) {
+  return make("li", { class: `change card ${toneOf(change.status)}` },
+    make("div", { class: "line" },
+      pill(change.status), make("b", {}, change.device),
+      make("span", { class: "against" }, `${size(change.before)} → ${size(change.after)}`)),
+    change.change && make("div", { class: "line" },
+      change.status === "same" ? muted(`${change.change}, which does not count`) : make("b", { class: "excess" }, change.change),
+      make("span", { class: "hint" }, change.exactly)),
+    // The headline repeats the figures, except where it says that the GPU is no longer used.
+    change.headline && !change.headline.includes(change.change) && make("p", {}, change.headline),
+    growthList("Lines that grew", change.sites, "line"),
+    change.moved && make("p", { class: "hint" }, `Other lines hold ${size(change.moved)} less, so most of this has only moved.`),
+    growthList("Ops that allocate more", change.ops, "op"));
+}
+
+function baselineSection({ status, reason, withoutWorkspaces, changes = [] }) {
+  const why = reason ?? (status === "new" && "The baseline has no entry for this test.");
+  return section("baseline", "Against the baseline", make("ul", {},
+    (why || !changes.length) && make("li", { class: `card ${toneOf(status)}` },
+      make("div", { class: "line" }, pill(status), make("span", {}, why))),
+    changes.filter((change) => change.before || change.after || changes.length === 1).map(changeCard)),
+    withoutWorkspaces && make("p", { class: "hint" }, "The workspace models have changed, so the peaks were compared without workspaces."));
+}
+
+// The call phase and each other window, with its worst verdict on the device.
+function windowsOn(details, view) {
+  const verdicts = new Map();
+  for (const budget of details.budgets.toReversed()) {
+    if (budget.device === view.device) verdicts.set(windowOf(budget), budget.status);
+  }
+  const describe = (window, label, span = []) => ({
+    window, label, begin: span[0], end: span[1], usage: devicesOf(details, window)[view.device],
+    status: verdicts.get(window), tone: toneOf(verdicts.get(window)), selected: window === view.window,
+    choose: () => showView({ ...view, window }),
+  });
+  const urgency = (each) => each.tone === "bad" ? 0 : each.tone === "unsure" ? 1 : 2;
+  const others = details.windows.map((each, index) => describe(index, each.label, each.spans[view.device]));
+  return [describe(CALL, "The test's call"), ...others.sort((a, b) => urgency(a) - urgency(b))];
+}
+
+function windowTable(windows) {
+  const row = ({ window, label, usage, status, selected, choose }) => make("tr", { class: selected ? "selected" : null, onclick: choose },
+    make("td", {}, button({ id: `window-${window}`, class: "bare", "aria-pressed": selected }, breakable(label)), " ", status && pill(status)),
+    numberCell(usage ? peakText(usage.peak, usage.basis) : "–"),
+    numberCell(usage && usage.basis !== "unmeasured" ? size(usage.retained) : "–"));
+  const count = Math.max(6, windows.findIndex((each) => each.selected) + 1);
+  return make("div", { class: "windows" }, folded(numberTable("Window", "Peak", "Retained"), windows, row, count, "window"));
+}
+
+function deviceTabs(details, view) {
+  const tab = (device) => {
+    const usage = details.devices[device];
+    return button({ id: `device-${device}`, "aria-pressed": device === view.device, onclick: () => showView({ ...view, device }) },
+      make("b", {}, device), usage && ` ${peakText(usage.peak, usage.basis)}`);
+  };
+  return make("div", { class: "tabs", role: "group", "aria-label": "Device" }, allDevices(details).map(tab));
+}
+
+function adviceSection(details, device) {
+  // Advice quotes code between backticks.
+  const quoted = (text) => text.split(/`([^`]*)`/).map((part, index) => index % 2 ? code(part) : part);
+  const advice = details.advice[device] ?? [];
+  const none = details.noAdvice[device];
+  return (advice.length || none) && section("advice", "Advice",
+    advice.map((text) => make("p", { class: "note accent" }, quoted(text))),
+    none && make("p", { class: "note plain" }, make("b", {}, "There is none. "), quoted(none)));
+}
+
+function verdicts(details, view, colourOf) {
+  const broken = details.budgets.filter((budget) => budget.status !== "held").length;
+  const card = (budget) => budgetCard(budget, view, colourOf);
+  return make("div", { id: "verdicts" },
+    details.reason && make("p", { class: "reason" }, details.reason),
+    details.notes.map((note) => make("p", { class: "note unsure" }, note)),
+    lines(details.diagnosis, "note bad"),
+    details.budgets.length && section("budgets", "Budgets",
+      folded(make("ul", {}), details.budgets, card, Math.min(20, Math.max(5, broken)), "budget")),
+    details.baseline && baselineSection(details.baseline));
+}
+
+function windowView(test, details, view, windows, colourOf) {
+  const { usage, label } = windows.find((each) => each.selected);
+  const hasEnded = ["passed", "xpassed"].includes(test.outcome);
+  const title = view.window === CALL ? "Figures of the test's call" : ["Figures of ", make("span", { class: "verbatim" }, label)];
+  return make("div", { id: "usage" },
+    windows.length > 1 && section("", "Windows", windowTable(windows)),
+    section("", title, usage ? figures(usage) : make("p", { class: "muted" }, `Nothing was measured on ${view.device} here.`)),
+    usage && usageSections(usage, details.frames, colourOf, { hasEnded }));
+}
+
+function testView(test, details, asked) {
+  if (!details) return [heading(test), baselineSection({ status: test.baseline, reason: test.change })];
+  const view = chooseView(details, asked);
+  const timeline = timelineOf(details.devices[view.device], details.frames);
+  const sites = devicesOf(details, view.window)[view.device]?.sites ?? [];
+  const colourOf = palette([...timeline?.lines ?? [], ...sites].map((each) => each.place));
+  const top = [heading(test), verdicts(details, view, colourOf)];
+  if (!view.device) return [top, make("p", { class: "note plain" }, "The test's call did not run, so nothing was measured.")];
+
+  const windows = windowsOn(details, view);
+  const limit = details.budgets.find((budget) => budget.device === view.device && budget.line !== null);
+  const blocks = windows.filter((each) => each.end > each.begin);
+  return make("div", { class: "columns" },
+    make("div", {}, top, deviceTabs(details, view),
+      timeline && section("timeline", "Live memory over the test's call", chart(timeline, { colourOf, limit, blocks })),
+      view.window === CALL && adviceSection(details, view.device)),
+    windowView(test, details, view, windows, colourOf));
+}

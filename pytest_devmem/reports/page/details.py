@@ -1,0 +1,212 @@
+"""All that the page shows of a test once it is opened.
+
+A large suite's stacks and timelines would take hundreds of megabytes as plain JSON. So tests are
+compressed in batches, and the browser unpacks only the batch of the test that is being looked at.
+"""
+
+import base64
+import itertools
+import json
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from pytest_devmem.judging.callers import caller_lines
+from pytest_devmem.judging.changes import change
+from pytest_devmem.model.composition import title
+from pytest_devmem.model.results import (
+    BudgetResult,
+    ChangeResult,
+    DeviceResult,
+    FrameResult,
+    SiteResult,
+    TestResult,
+    TimelineResult,
+    to_json,
+)
+from pytest_devmem.model.sizes import format_size
+from pytest_devmem.reports import baseline_summary, budgets
+from pytest_devmem.reports.page import rows
+
+BATCH = 250
+Data = dict[str, object]
+
+
+def batches(tests: Sequence[TestResult]) -> Iterator[str]:
+    """Each is the Base64 of deflated JSON, with up to `BATCH` tests and the frames they share."""
+    for start in range(0, len(tests), BATCH):
+        batch = _Batch()
+        data = {"tests": [batch.test(test) for test in tests[start : start + BATCH]]}
+        text = json.dumps({**data, "frames": to_json(list(batch.frames))}, separators=(",", ":"))
+        yield base64.b64encode(zlib.compress(text.encode())).decode()
+
+
+def _differences(values: Sequence[int]) -> list[int]:
+    return [after - before for before, after in itertools.pairwise((0, *values))]
+
+
+def _notes(test: TestResult) -> list[str]:
+    notes = [f"{test.doubt}; what came later is not certain"] if test.doubt else []
+    notes += [*test.assumptions, *(f"unmeasured: {why}" for why in test.unmeasured)]
+    notes += [f"the test caught a breach of {b.kind} in {b.window}" for b in test.caught_breaches]
+    notes += [
+        f"on {device} the driver lost {format_size(size)} more, outside all allocators"
+        for device, size in test.outside.items()
+        if size
+    ]
+    return list(dict.fromkeys(notes))
+
+
+def _advice(test: TestResult) -> dict[str, list[str]]:
+    """By device. The first release gave advice only for the judged device with the largest peak."""
+    main = max(test.judged, key=lambda d: d in test.devices and test.devices[d].peak, default="")
+    found: dict[str, list[str]] = {}
+    for item in test.advice:
+        found.setdefault(item.device or main, []).append(item.text)
+    return found
+
+
+def _change(item: ChangeResult) -> Data:
+    allowed = f"{item.after:,} {'>' if item.after > item.limit else '≤'} {item.limit:,} B allowed"
+    growth = item.after - item.before
+    moved = sum(site.bytes for site in item.sites) - growth
+    return {
+        **to_json(item),
+        "moved": moved if moved > max(0, growth) else 0,
+        "change": change(item.before, item.after) if item.before != item.after else "",
+        "exactly": allowed if item.limit >= item.before else "",  # Old reports have no limit.
+    }
+
+
+def _baseline(test: TestResult) -> Data | None:
+    if test.baseline is None:
+        return None
+    return {
+        "status": test.baseline.status,
+        "reason": test.baseline.reason,
+        "withoutWorkspaces": test.baseline.without_workspaces,
+        "changes": [_change(item) for item in baseline_summary.changes_of(test)],
+    }
+
+
+class _Batch:
+    """Turns tests into data for the scripts, in which a frame is its index in `frames`."""
+
+    def __init__(self) -> None:
+        self.frames: dict[FrameResult, int] = {}
+
+    def _frames(self, frames: Sequence[FrameResult]) -> list[int]:
+        return [self.frames.setdefault(frame, len(self.frames)) for frame in frames]
+
+    def test(self, test: TestResult) -> Data:
+        declared = budgets.declared(test)
+        declared.sort(key=lambda budget: budgets.STATUSES.index(budget.status))
+        call = {device: test.devices[device] for device in rows.devices_in_order(test)}
+        return {
+            "reason": test.reason,
+            "diagnosis": test.diagnosis,
+            "notes": _notes(test),
+            "budgets": [self._budget(test, budget) for budget in declared],
+            "baseline": _baseline(test),
+            "devices": self._devices(test, call),
+            "windows": [
+                {"label": w.label, "spans": w.spans, "devices": self._devices(test, w.devices)}
+                for w in test.windows
+            ],
+            "advice": _advice(test),
+            "noAdvice": test.no_advice,
+        }
+
+    def _budget(self, test: TestResult, budget: BudgetResult) -> Data:
+        window, label = budgets.window_index(test, budget), budgets.window_label(test, budget)
+        # The call phase's advice has a section of its own.
+        advised = label is None and budget.device in (*_advice(test), *test.no_advice)
+        is_whole_peak = budget.kind == "max_peak" and not budget.op and label is None
+        # The explanation of `assert_no_growth` ends with a list that `leaked` holds too.
+        text = budget.text.partition("\n")[0] if budget.leaked else budget.text
+        return {
+            "name": budgets.name(test, budget),
+            "kind": budget.kind,
+            "device": budget.device,
+            "status": budget.status,
+            "figures": budgets.against(budget),
+            "excess": budgets.excess(budget),
+            "exactly": budgets.exactly(budget),
+            "range": budgets.judged_range(budget),
+            "share": rows.share(budget),
+            "why": budget.unmeasured or (budget.because and f"because of {budget.because}"),
+            "text": text,
+            "causes": budget.causes,
+            "advice": "" if advised else budget.advice,
+            "leaked": self._sites(budget.leaked),
+            "window": window,
+            "hasUsage": budgets.usage_of(test, budget) is not None,
+            "line": budget.limit if is_whole_peak else None,  # to draw on the chart
+        }
+
+    def _devices(self, test: TestResult, devices: Mapping[str, DeviceResult]) -> Data:
+        return {
+            device: self._usage(usage, device in test.devices and test.is_unmeasured(device))
+            for device, usage in devices.items()
+        }
+
+    def _usage(self, usage: DeviceResult, unmeasured: bool) -> Data:
+        data: Data = {
+            "basis": "unmeasured" if unmeasured else usage.basis,
+            "peak": usage.peak,
+            "bounds": (usage.peak_low, usage.peak_high) if usage.basis == "estimated" else None,
+            "retained": usage.retained,
+            "total": usage.total,
+            "allocations": usage.allocations,
+            "transferred": usage.transferred,
+            "composition": [(title(part), size) for part, size in usage.composition.items()],
+            "sites": self._sites(usage.sites),
+            "retainedSites": self._sites(usage.retained_sites),
+            "ops": [(o.name, o.occurrences, o.bytes_allocated, o.peak_bytes) for o in usage.ops],
+        }
+        return data | {"timeline": self._timeline(usage.curve, usage.timeline)}
+
+    def _sites(self, sites: Sequence[SiteResult]) -> list[Data]:
+        return [
+            {
+                "place": site.place,
+                "source": site.source,
+                "bytes": site.bytes,
+                "blocks": site.blocks,
+                "arrays": [
+                    (f"{a.op} {a.type or 'buffer'}", a.bytes, a.holder) for a in site.arrays
+                ],
+                "callers": caller_lines([site])[0][0],
+                "stacks": [(s.bytes, self._frames(s.frames), s.merged) for s in site.stacks],
+            }
+            for site in sites
+        ]
+
+    def _timeline(self, curve: Sequence[int], timeline: TimelineResult | None) -> Data | None:
+        """The first release's reports have only the curve.
+
+        From point to point a line's bytes change by one of a few sizes. So each row is stored as
+        its steps, and a step as its index in `steps`, which compresses far better than the bytes.
+        """
+        if not curve:
+            return None
+        if timeline and len(timeline.events) != len(curve):
+            timeline = None
+        by_line = timeline.by_line if timeline else ()
+        rest = [total - sum(known) for total, *known in zip(curve, *by_line, strict=True)]
+        steps: dict[int, int] = {}
+        bands = [
+            [steps.setdefault(step, len(steps)) for step in _differences(row)]
+            for row in (*by_line, rest)
+        ]
+        data: Data = {"bands": bands, "steps": list(steps)}
+        if timeline is None:
+            return data
+        frames, ops = zip(*timeline.origins, strict=True)
+        return data | {
+            "length": timeline.length,
+            "lines": self._frames(timeline.lines),
+            "events": _differences(timeline.events),
+            "origins": list(zip(self._frames(frames), ops, strict=True)),
+            "originOf": timeline.origin_of,
+            "freed": [*map(int, timeline.freed)],
+        }

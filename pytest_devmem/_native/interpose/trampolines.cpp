@@ -12,8 +12,8 @@ using Word = intptr_t;
 constexpr size_t kMaxTrampolines = 512, kMaxArguments = 16;
 
 // Arguments: i int, u unsigned, p signed word, z unsigned word, O object.
-// Results: O object, i int (-1 on error), p word (0 on error), z word (-1 on error), and
-// s, a C library's status: its caller does not hold the GIL and takes no exception.
+// Results: O object, i int (-1 on error), j int (-2 on error), p word (0 on error), z word (-1 on
+// error), and s, a C library's status: its caller does not hold the GIL and takes no exception.
 struct Target {
   PyObject* callable;
   std::string arguments;
@@ -56,7 +56,7 @@ Word invoke(const Target& target, const Word* words) {
     Py_DECREF(result);
   }
   if (PyErr_Occurred()) {
-    word = target.result == 'O' || target.result == 'p' ? 0 : -1;
+    word = target.result == 'O' || target.result == 'p' ? 0 : target.result == 'j' ? -2 : -1;
     if (target.result == 's') PyErr_WriteUnraisable(target.callable);
   }
   if (type) PyErr_Restore(type, value, traceback);
@@ -105,7 +105,7 @@ uintptr_t make_trampoline(nb::callable callable, const std::string& arguments, c
   }
   if (target_count == kMaxTrampolines || arguments.size() > kMaxArguments ||
       arguments.find_first_not_of("iupzO") != arguments.npos ||
-      std::string_view("Oipzs").find(result) == arguments.npos)
+      std::string_view("Oijpzs").find(result) == arguments.npos)
     throw nb::value_error("no trampoline is left for this signature");
   targets[target_count] = new Target{callable.release().ptr(), arguments, result};
   return reinterpret_cast<uintptr_t>(trampolines[target_count++]);

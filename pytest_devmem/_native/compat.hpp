@@ -1,4 +1,4 @@
-// Everything that differs between the supported versions of CPython, 3.10 to 3.14.
+// Everything that differs between the supported versions of CPython, 3.10 to 3.15.
 #pragma once
 
 #include <Python.h>
@@ -20,10 +20,14 @@
 
 namespace devmem {
 
-// The thread's innermost frame, as a pointer that is only good for comparing. The public way to
-// get a frame would make an object of it, which costs more than the allocation that we record.
+// The thread's innermost frame, as a pointer that is only good for comparing, or null if it runs
+// no Python code. The public way to get a frame would make an object of it, which costs more than
+// the allocation that we record.
 inline const void* frame_identity(const PyThreadState* state) {
-#if PY_VERSION_HEX >= 0x030D0000
+#if PY_VERSION_HEX >= 0x030F0000
+  // Every thread's stack now ends in a frame that has no code.
+  return state->current_frame == state->base_frame ? nullptr : state->current_frame;
+#elif PY_VERSION_HEX >= 0x030D0000
   return state->current_frame;
 #elif PY_VERSION_HEX >= 0x030B0000
   return state->cframe->current_frame;

@@ -37,8 +37,9 @@ struct CodeInfo {
   Role role = Role::user;
   Category category = Category::none;
   NameId name = 0;
-  bool remembered = false, always_skipped = false, ends_stacks = false;
-  std::vector<SiteId> sites;  // by instruction
+  bool always_skipped = false, ends_stacks = false;
+  const char* instructions = nullptr;  // where they begin, once one of them is in `recent`
+  std::vector<SiteId> sites;           // by instruction
 };
 
 struct Tables {
@@ -49,6 +50,7 @@ struct Tables {
   std::map<std::tuple<std::string, int, int, int, int>, SiteId> site_ids;
   std::deque<std::string> names{""};
   std::unordered_map<std::string, NameId> name_ids{{"", 0}};
+  std::vector<NameId> names_of_sites;  // by site; 0 until it is asked for
   std::unordered_map<std::string, Alias> aliases;
   std::deque<std::vector<SiteId>> stacks{{}};
   std::unordered_multimap<uint64_t, uint32_t> stack_ids;  // by hash
@@ -69,18 +71,24 @@ class RecentCallers {
   void clear() { entries_.fill({}); }
 
  private:
-  std::array<Entry, 256> entries_{};
+  std::array<Entry, 4096> entries_{};
 };
 
 RecentCallers recent;
 
-// The result of the last walk up the stack. A library function often allocates many times, and
-// until it returns, the frames that called it stay at the same instructions, so the result can be
-// reused. That does not hold under a generator or coroutine, which another line may resume.
-struct {
-  PyFrameObject* top = nullptr;  // only compared
+// What earlier walks up the stack found above a library's frames. Until a function returns, the
+// frames that called it stay at the same instructions, so a later walk can end at its frame.
+// That does not hold for a generator or coroutine, which another line may resume.
+struct Walked {
+  PyFrameObject* frame;  // only compared, and only if that frame has the mark kWalked
   Caller caller;
-} last_walk;
+};
+
+std::array<Walked, 64> walked;
+
+Walked& walked_from(PyFrameObject* frame) {
+  return walked[mix(0, reinterpret_cast<uintptr_t>(frame)) % walked.size()];
+}
 
 Tables& tables = *new Tables;
 Py_ssize_t extra_index = -1;
@@ -178,49 +186,60 @@ inline SiteId site_of(uint32_t instruction, PyCodeObject* code, CodeInfo& info) 
 void remember(const void* address, PyCodeObject* code, CodeInfo& info, const Caller& caller) {
   if (!is_address_of(address, code, caller.instruction)) return;
   recent[address] = {address, caller.site, caller.instruction};
-  info.remembered = true;
+  info.instructions = static_cast<const char*>(address) - 2 * caller.instruction;
 }
 
 [[gnu::noinline]] Caller walk_to_caller(const void* address) {
+  struct Passed {
+    PyFrameObject* frame;
+    CodeInfo* info;
+    bool resumable;
+  };
+  static auto& passed = *new std::vector<Passed>;
+  passed.clear();
   const NoCollection pause;
-  PyFrameObject* const top = PyEval_GetFrame();
-  if (top && top == last_walk.top && marks_of(top) & kWalked) return last_walk.caller;
   Caller caller;
-  int flags = 0;
-  for (PyFrameObject* frame = top; frame; frame = back_of(frame, pause)) {
+  for (PyFrameObject* frame = PyEval_GetFrame(); frame; frame = back_of(frame, pause)) {
+    if (marks_of(frame) & kWalked && walked_from(frame).frame == frame) {
+      caller = walked_from(frame).caller;
+      break;
+    }
     PyCodeObject* code = code_of(frame);
     CodeInfo& info = info_of(code);
     if (info.role == Role::user || info.role == Role::runner) {
       caller.instruction = instruction_of(frame);
       caller.site = site_of(caller.instruction, code, info);
-      if (frame == top) {
-        remember(address, code, info, caller);
-      } else if (!(flags & kResumable)) {
-        mark(top, kWalked);
-        last_walk = {top, caller};
-      }
+      if (passed.empty()) remember(address, code, info, caller);
       break;
     }
-    flags |= code->co_flags;
-    if (info.role == Role::library) {
-      if (!info.name) info.name = intern_name(info.function);
+    passed.push_back({frame, &info, (code->co_flags & kResumable) != 0});
+  }
+  for (; !passed.empty(); passed.pop_back()) {
+    const auto [frame, info, resumable] = passed.back();
+    if (!caller.entry && info->role == Role::library) {
+      if (!info->name) info->name = intern_name(info->function);
       caller.entry = frame;
-      caller.entry_name = info.name;
-      caller.entry_category = info.category;
+      caller.entry_name = info->name;
+      caller.entry_category = info->category;
     }
+    if (resumable) continue;
+    mark(frame, kWalked);
+    walked_from(frame) = {frame, caller};
   }
   return caller;
 }
 
 void forget_walks() {
   recent.clear();
-  last_walk.top = nullptr;
+  walked.fill({});
   forget_callers();
 }
 
 void forget_code(void* extra) {
   auto* info = static_cast<CodeInfo*>(extra);
-  if (info && info->remembered) recent.clear();  // other code may get its addresses
+  // Other code may get its addresses.
+  for (size_t i = 0; info && info->instructions && i < info->sites.size(); i++)
+    if (info->sites[i]) recent[info->instructions + 2 * i] = {};
   delete info;
 }
 
@@ -230,7 +249,8 @@ void init_sites() {
   if (extra_index >= 0) return;
   extra_index = PyUnstable_Eval_RequestCodeExtraIndex(forget_code);
   for (PyMemberDef* member = PyFrame_Type.tp_members; member && member->name; member++)
-    if (!std::strcmp(member->name, "f_trace_lines")) trace_lines_offset = member->offset;
+    if (!std::strcmp(member->name, "f_trace_lines") && member->type == T_BOOL)
+      trace_lines_offset = member->offset;
   if (extra_index < 0 || trace_lines_offset < 0)
     throw std::runtime_error("pytest-devmem does not know the frames of this Python version");
 }
@@ -321,7 +341,11 @@ NameId intern_name(PyObject* text, std::string_view suffix) {
   return intern_name((data ? std::string(data, size) : "kernel").append(suffix));
 }
 
-[[gnu::noinline]] NameId name_for_site(SiteId id) { return intern_name("@" + std::to_string(id)); }
+[[gnu::noinline]] NameId name_for_site(SiteId id) {
+  if (id >= tables.names_of_sites.size()) tables.names_of_sites.resize(id + 1);
+  NameId& name = tables.names_of_sites[id];
+  return name ? name : name = intern_name("@" + std::to_string(id));
+}
 
 const std::string& name_text(NameId id) { return tables.names.at(id); }
 

@@ -12,6 +12,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS pytest_devmem/_native/*.cpp)
 nanobind_add_module(_native NOMINSIZE LTO ${sources})
 target_include_directories(_native PRIVATE pytest_devmem/_native)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers -fno-plt)
+# Counters that were just stored one by one would be loaded in pairs, which stalls the processor.
+target_compile_options(_native PRIVATE -fno-tree-slp-vectorize)
 
 if(DEVMEM_SANITIZE)
   target_compile_options(_native PRIVATE -g -O1 -fsanitize=${DEVMEM_SANITIZE} -fno-sanitize-recover=all)

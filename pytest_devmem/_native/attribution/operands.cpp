@@ -58,7 +58,10 @@ bool describe(PyObject* object, Operand& operand) {
                                          Py_TPFLAGS_UNICODE_SUBCLASS | Py_TPFLAGS_TYPE_SUBCLASS;
   if (Py_TYPE(object)->tp_flags & kNeverArrays || PySlice_Check(object)) return false;
   for (const ArrayType& entry : array_types) {
-    if (!PyObject_TypeCheck(object, entry.type)) continue;
+    // No subclass is smaller than its base, which rules out scalars with no search.
+    if (Py_TYPE(object)->tp_basicsize < entry.type->tp_basicsize ||
+        !PyObject_TypeCheck(object, entry.type))
+      continue;
     operand.foreign = !entry.describe;
     return entry.describe ? entry.describe(object, operand) : ask(entry.callback, object, operand);
   }

@@ -56,14 +56,19 @@ bool describe_array(PyObject* object, Operand& operand) {
   return read_shape(*array, operand.shape);
 }
 
-// Books new memory. `raw` includes the guards of `modes`.
-[[gnu::flatten]] void* book(void* raw, size_t size, uint8_t modes, bool zeroed,
-                            bool for_newborn) noexcept {
+// Books new memory. `raw` includes the guards of `modes`. A block that has moved keeps its
+// `earlier` site if no other can be found, as happens without the GIL when op hooks are off.
+[[gnu::flatten]] void* book(void* raw, size_t size, uint8_t modes, bool zeroed, bool for_newborn,
+                            SiteId earlier = 0) noexcept {
   if (!raw) return nullptr;
   char* data = static_cast<char*>(raw) + debug::pad(modes);
   if (modes & debug::kGuard) debug::write_guards(data, size);
   if (modes & debug::kNan && !zeroed) std::memset(data, debug::kNanByte, size);
-  Request request{address_of(data), Amount::exactly(size), 0, true, modes};
+  Request request;  // Braces would also zero the shape's dimensions, at a tenth of our cost.
+  request.address = address_of(data);
+  request.size = Amount::exactly(size);
+  request.debug = modes;
+  request.origin.site = earlier;
   Thread& thread = this_thread();
   if (thread.untracked) {
     if (!modes) return data;
@@ -107,13 +112,14 @@ void* tracked_realloc(void*, void* data, size_t size) {
   Block* old = ledger.unkey(address_of(data));
   const uint8_t modes = old ? old->debug : 0;
   const size_t pad = debug::pad(modes), kept = old ? old->size.bytes : size;
+  const SiteId site = old ? old->origin.site : 0;
   if (modes) check_guards(*old);
   char* raw = static_cast<char*>(numpy.realloc(
       numpy.context, pad ? static_cast<char*>(data) - pad : data, padded(size, modes)));
   if (old) raw ? ledger.release(old, op) : ledger.rekey(old);
   if (raw && modes & debug::kNan && size > kept)
     std::memset(raw + pad + kept, debug::kNanByte, size - kept);
-  return book(raw, size, modes, true, false);
+  return book(raw, size, modes, true, false, site);
 }
 
 // NumPy may pass NULL or a wrong size, and arrays older than the ledger come through here too.

@@ -33,7 +33,7 @@ struct Request {
   Device device = 0;
   bool charged = true;
   uint8_t debug = 0;
-  Origin origin = {};
+  Origin origin;
   bool imported = false;
   Purpose purpose = Purpose::none;
   bool helping = false;  // This thread works for another, which waits in its backward op.

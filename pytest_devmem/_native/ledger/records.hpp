@@ -37,7 +37,9 @@ struct Shape {
   void set_dims(int count, Dim dim) {
     const int folded = std::max(0, count - kMaxDims);
     ndim = static_cast<uint8_t>(count - folded);
-    for (int i = 0; i < ndim; i++) dims[i] = dim(i + folded);
+    // With a fixed bound the loop is unrolled. Otherwise it becomes a slow string instruction.
+    for (int i = 0; i < kMaxDims; i++)
+      if (i < count) dims[i] = dim(i + folded);
     for (int i = 0; i < folded; i++) dims[0] = static_cast<uint64_t>(dims[0]) * dim(i);
   }
   uint64_t items() const {

@@ -2,9 +2,9 @@
 
 #include <array>
 
-#include "attribution/call_tree.hpp"
 #include "attribution/frames.hpp"
 #include "attribution/tensors.hpp"
+#include "ledger/call_tree.hpp"
 
 namespace devmem {
 namespace {

@@ -1,4 +1,4 @@
-#include "attribution/call_tree.hpp"
+#include "ledger/call_tree.hpp"
 
 #include <unordered_set>
 

@@ -52,6 +52,25 @@ class OpTotals(NamedTuple):
     workspace: int
     peak: Amount
 
+class NamedOpRow(NamedTuple):
+    name: str
+    category: str
+    occurrences: int
+    flops: int
+    accessed: int
+    allocated: int
+    workspace: int
+    peak: Amount
+
+class BriefRow(NamedTuple):
+    peak: int
+    live: int
+    total: int
+    allocations: int
+    top_line: tuple[int, int, int] | None  # at the peak: one of its sites, its bytes and blocks
+    top_retained: tuple[int, int, int] | None
+    ops: tuple[Any, ...]
+
 class GuessRow(NamedTuple):
     name: int
     site: int
@@ -75,7 +94,7 @@ class UsageRow(NamedTuple):
     slack: int | None  # added to the high bound; None if there is no bound
     at_peak: list[GroupRow]
     retained: list[GroupRow]
-    ops: dict[int, OpTotals]
+    ops: list[NamedOpRow]  # those that allocated the most first
     timeline: TimelineRow | None
     purposes: list[int]  # the peak's bytes by `Purpose`; empty if it held no tensor
     guesses: list[GuessRow]
@@ -213,8 +232,12 @@ class Window:
     def __init__(self, with_curve: bool, with_stacks: bool = False) -> None: ...
     @property
     def with_stacks(self) -> bool: ...
-    def close(self) -> list[UsageRow]: ...
-    def snapshot(self) -> list[UsageRow]: ...
+    def stop(self) -> None: ...  # The figures can still be read, with `brief` or `close`.
+    def brief(
+        self, op_name: Callable[[int], str], make_op: Callable[..., Any], /
+    ) -> BriefRow | None: ...  # None unless it saw only plain arrays on the host
+    def close(self, op_name: Callable[[int], str] | None = None) -> list[UsageRow]: ...
+    def snapshot(self, op_name: Callable[[int], str], /) -> list[UsageRow]: ...
     def pause(self) -> None: ...
     def resume(self) -> None: ...
     def history(self, device: int, /) -> list[tuple[int, int]] | None: ...
@@ -230,6 +253,7 @@ class Booking:
     def raise_low(self, low: int) -> None: ...
     def release(self) -> None: ...
 
+def stop_counting_ops() -> None: ...
 def live_groups(device: int, /) -> list[GroupRow]: ...
 def callers(chain: int, /) -> list[int]: ...  # innermost first
 def note_collection(phase: str, info: object, /) -> None: ...  # for `gc.callbacks`

@@ -11,6 +11,7 @@ from pytest_devmem.core.errors import Unmeasured, is_out_of_memory
 from pytest_devmem.judging import cautions, messages
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.devices import CPU
+from pytest_devmem.model.results import TestResult
 from pytest_devmem.plugin import (
     diagnostics,
     fixture_effects,
@@ -50,6 +51,10 @@ class Runner:
         self._attempt: Attempt | None = None
         self._declares_for_all = chosen.max_peak is not None or chosen.debug or chosen.allocator
         self._watches_driver = chosen.shows_figures and not chosen.dry_run
+        # Without -v, the terminal's table shows only a test's totals, its ops and its top lines.
+        self._table_only = config.get_verbosity() <= 0 and not (
+            chosen.files or chosen.save or chosen.compare or chosen.profile or chosen.advise
+        )
         sites.set_root(str(config.rootpath))
         config.pluginmanager.register(_BuiltIn(), "devmem-backends")
         registry.add(b for listed in config.hook.pytest_devmem_backends() for b in listed)
@@ -122,7 +127,8 @@ class Runner:
         attempt = self._attempt_at(item)
         attempt.called = True
         of_fixtures = [*attempt.scope.open_budgets]
-        free = diagnostics.driver_and_pools() if self._watches_driver and registry.active else {}
+        watches_driver = self._watches_driver and registry.may_see_gpus
+        free = diagnostics.driver_and_pools() if watches_driver else {}
         if (baselines := self._results.baselines) and baselines.isolates_caches:
             attempt.mark_caches()
         if attempt.measured:
@@ -139,6 +145,8 @@ class Runner:
         waiting = internals.waiting_failures(item)
         own = waiting[0].value if waiting else raised
         try:
+            if self._table_only and own is None and not free:
+                self._close_briefly(attempt)
             verdicts = self._close(attempt, own, free) if attempt.window else []
             outcome = self._conclude(attempt, own, verdicts, of_fixtures)
             attempt.passed = outcome is None
@@ -150,6 +158,14 @@ class Runner:
                 raise outcome
         finally:
             own = raised = outcome = None  # A cycle through this frame would keep the arrays.
+
+    def _close_briefly(self, attempt: Attempt) -> None:
+        """Ends the window of a test that has nothing to be judged, if its totals say it all."""
+        if attempt.declared or self._options.device or self._listeners() or not attempt.window:
+            return
+        if host := attempt.window.close_briefly():
+            attempt.window = None
+            attempt.result = TestResult(attempt.item.nodeid, "passed", (), {CPU: host}, (), (CPU,))
 
     def _close(
         self, attempt: Attempt, own: BaseException | None, free: dict[str, int]

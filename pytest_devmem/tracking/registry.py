@@ -16,7 +16,7 @@ from pytest_devmem._native import Role
 from pytest_devmem.model import devices
 from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
-from pytest_devmem.tracking import cuda_errors, import_costs, runtime
+from pytest_devmem.tracking import cuda_errors, import_costs, op_hooks, runtime
 from pytest_devmem.tracking.backend import Backend, Program, Settings
 from pytest_devmem.tracking.driver import real_gpus
 from pytest_devmem.tracking.imports import is_importable, is_loaded, keep_watching, when_imported
@@ -74,6 +74,7 @@ class Registry:
         self.active: list[Backend] = []
         self.unseen: list[Unseen] = []  # the devices of backends that could not start
         self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        self.may_see_gpus = False  # An active backend can allocate on one.
         self.settings = Settings()
         self.program_listeners: list[Callable[[Program], None]] = []
         self.upload_listeners: list[Callable[[int, int], None]] = []  # start and end, in ns
@@ -87,6 +88,8 @@ class Registry:
         """The first backend for a module wins."""
         for runner in {"_pytest", "pluggy"} & sys.modules.keys():
             add_source(package_folder(runner), Role.runner)
+        if not op_hooks.enabled():
+            _native.stop_counting_ops()
         keep_watching()
         for backend in backends:
             if self.known.setdefault(backend.module, backend) is backend:
@@ -105,6 +108,7 @@ class Registry:
             self.unseen += unseen_by(backend, f"could not start: {error}")
         else:
             self.active.append(backend)
+            self.may_see_gpus |= backend.devices != (CPU,)
             for watcher in list(self.watchers):
                 watcher.backend_started(backend)
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gc
 import itertools
+import threading
 from collections.abc import Callable, Iterable
 from typing import final
 
@@ -22,12 +23,14 @@ from pytest_devmem.model.measurement import (
     Usage,
     by_line,
 )
+from pytest_devmem.model.results import NO_MEMORY, DeviceResult, OpResult
 from pytest_devmem.model.timeline import Span, Timeline
 from pytest_devmem.tracking import external, groups, op_hooks, resident, runtime, scope
 from pytest_devmem.tracking.backend import Backend, External
+from pytest_devmem.tracking.brief import brief_result
 from pytest_devmem.tracking.leaks import find_leaks
 from pytest_devmem.tracking.registry import registry, unseen_by
-from pytest_devmem.tracking.sites import CATEGORIES, location, op_name
+from pytest_devmem.tracking.sites import location, op_name
 
 _Watch = Callable[[], Iterable[External | Unseen]]
 _NO_OPS = (Unseen(CPU, op_hooks.OFF, "op"), Unseen(EACH_GPU, op_hooks.OFF, "op"))
@@ -50,7 +53,9 @@ def _start_watch(backend: Backend) -> _Watch | None:
 
 def _end_watch(backend: Backend, watch: _Watch) -> list[External | Unseen]:
     try:
-        reports = [item._replace(device=parse_device(item.device)) for item in watch()]
+        if not (found := watch()):
+            return []
+        reports = [item._replace(device=parse_device(item.device)) for item in found]
         if any(isinstance(item, External) and item.device not in NAMES for item in reports):
             raise ValueError("an External names one device, such as 'GPU:0'")
     except Exception as error:
@@ -67,11 +72,13 @@ class Window:
     memory and child processes.
     """
 
+    _reports: list[External | Unseen] | None = None
+
     def __init__(
         self, label: str = "", *, curve: bool = False, stacks: bool = False, process: bool = False
     ) -> None:
         self.label, self._stacks = label, stacks
-        self._older_threads = groups.thread_names()
+        self._older_threads = groups.thread_names() if threading.active_count() > 1 else {}
         self._outer = _with_curves[-1] if _with_curves else None
         self._began = self._outer.events() if self._outer else []
         if stacks:
@@ -90,7 +97,7 @@ class Window:
 
     def snapshot(self, default: str | None = None) -> Measurement:
         """The ledger's figures so far. The window stays open."""
-        return self._measure(self.native.snapshot(), [], None, default)
+        return self._measure(self.native.snapshot(op_name), [], None, default)
 
     def close(self, default: str | None = None, *, leaks: bool = False) -> Measurement:
         """`default` names the devices to judge, in place of those that the scope used."""
@@ -101,19 +108,42 @@ class Window:
                 process = process._replace(resident_rise=0)
             found = find_leaks(self.native) if leaks else None
             runtime.current().poll()
-            rows = self.native.close()
-            reports: list[External | Unseen] = []
-            for backend, watch in zip(registry.active, self._watches, strict=False):
-                reports += _end_watch(backend, watch) if watch else ()
-            measurement = self._measure(rows, reports, found, default)
+            reports = self._stop()
+            measurement = self._measure(self.native.close(op_name), reports, found, default)
             if process or self._outer:
                 return dataclasses.replace(measurement, process=process, spans=self._spans())
             return measurement
         finally:
-            if self.native in _with_curves:
-                _with_curves.remove(self.native)
-            registry.watchers.discard(self)
-            scope.release(self.scope)
+            self._release()
+
+    def close_briefly(self) -> DeviceResult | None:
+        """The host's totals and ops, and only the top line of its peak and of what it retains.
+
+        This costs a fraction of a `Measurement`. If there is more to say, such as a GPU's figures
+        or a caveat, the result is None, and the window must be closed at once with `close`.
+        """
+        if self._stop() or registry.unseen or self.scope.doubt or _native.touched() > 1:
+            return None
+        row = None if runtime.current().simulated else self.native.brief(op_name, OpResult)
+        if row is None:
+            return None
+        self._release()
+        return brief_result(row) if row.total else NO_MEMORY
+
+    def _stop(self) -> list[External | Unseen]:
+        """Ends the span, and gives what the backends have to add to the ledger's figures."""
+        if self._reports is None:
+            self.native.stop()
+            self._reports = []
+            for backend, watch in zip(registry.active, self._watches, strict=False):
+                self._reports += _end_watch(backend, watch) if watch else ()
+        return self._reports
+
+    def _release(self) -> None:
+        if self.native in _with_curves:
+            _with_curves.remove(self.native)
+        registry.watchers.discard(self)
+        scope.release(self.scope)
 
     def with_garbage(self, measurement: Measurement) -> Measurement:
         """Runs a collection, and adds the peak's blocks that it frees to each `Usage.collected`.
@@ -193,21 +223,7 @@ class Window:
         return Figure(amount.bytes, self._certain(amount.low), high)
 
     def _ops(self, row: _native.UsageRow) -> tuple[OpUsage, ...]:
-        ops: dict[str, OpUsage] = {}
-        for number, totals in row.ops.items():
-            op = OpUsage(
-                op_name(number),
-                CATEGORIES[totals.category],
-                totals.occurrences,
-                totals.flops,
-                totals.read + totals.written,
-                totals.allocated,
-                totals.workspace,
-                self._figure(totals.peak, row.slack),
-            )
-            # Ops that are named from their source have a number per line, but can share a name.
-            ops[op.name] = _summed(ops[op.name], op) if op.name in ops else op
-        return tuple(sorted(ops.values(), key=lambda op: (-op.bytes_allocated, op.name)))
+        return tuple([OpUsage(*op[:-1], self._figure(op.peak, row.slack)) for op in row.ops])
 
     def _usage(self, row: _native.UsageRow) -> Usage:
         guesses = [*map(guess_of, row.guesses)]
@@ -232,7 +248,7 @@ class Window:
             transferred_low=self._certain(row.transferred_low),
             sites=groups.sites_of(row.at_peak, stacks=stacks),
             retained_sites=groups.sites_of(row.retained, stacks=stacks) if row.retained else (),
-            ops=self._ops(row) if op_hooks.enabled() else (),
+            ops=self._ops(row),
             curve=tuple([point.bytes for point in timeline.points]),
             unmodelled_peak=row.peak.unmodelled,
             composition=_composition(row.purposes) if row.purposes else (),
@@ -290,15 +306,3 @@ def _follow_collections() -> None:
 
 def _composition(sizes: list[int]) -> Composition:
     return compose({purpose.name: sizes[purpose.value] for purpose in _native.Purpose})
-
-
-def _summed(a: OpUsage, b: OpUsage) -> OpUsage:
-    high = None if a.peak.high is None or b.peak.high is None else max(a.peak.high, b.peak.high)
-    return b._replace(
-        occurrences=a.occurrences + b.occurrences,
-        flops=a.flops + b.flops,
-        bytes_accessed=a.bytes_accessed + b.bytes_accessed,
-        bytes_allocated=a.bytes_allocated + b.bytes_allocated,
-        workspace_bytes=a.workspace_bytes + b.workspace_bytes,
-        peak=Figure(max(a.peak.value, b.peak.value), max(a.peak.low, b.peak.low), high),
-    )

@@ -55,9 +55,10 @@ inline auto attributed(Thread& thread, bool gil, Request& request, Action action
   }
   if (!gil) return action(nullptr);
   const Caller caller = find_caller();
-  enter_op(thread, caller, caller.entry ? 0 : name_for_site(caller.site));
-  origin.op = op.name;
+  origin.op = caller.entry ? caller.entry_name : name_for_site(caller.site);
   origin.site = caller.site;
+  if (!counts_ops.load(std::memory_order_relaxed)) return action(nullptr);
+  enter_op(thread, caller, origin.op);
   const auto result = action(&op);
   if (ledger.recording()) op.end = now_ns();
   if (!op.composite) ledger.finish(op);

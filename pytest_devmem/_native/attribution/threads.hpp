@@ -50,6 +50,9 @@ struct Thread {
   }
 };
 
+// While this is false, an allocation outside a hooked call gets a label, but starts no op.
+inline std::atomic<bool> counts_ops{true};
+
 Thread& this_thread();
 bool holds_gil(const Thread& thread);
 

@@ -98,6 +98,7 @@ void bind_attribution(nb::module_& m) {
                     at.end_column);
   });
   m.def("stack", stack);
+  m.def("stop_counting_ops", [] { counts_ops = false; });
   m.def("importing", [] { return this_thread().importing; });
   m.def("set_importing", [](Importing what) { this_thread().importing = what; });
   m.def("bracket", bracket);

@@ -46,7 +46,9 @@ struct Usage {
   // `peak_serial`. A new peak only has to empty the list.
   uint64_t peak_serial = 0;
   std::vector<Held> at_peak, retained;
-  std::vector<OpTotals> ops;  // by name
+  // A large suite has thousands of names, and a window sees a few, so only an index is by name.
+  std::vector<std::pair<NameId, OpTotals>> ops;
+  std::vector<uint32_t> op_numbers;  // 1 for the first of `ops`, and 0 for none
   Timeline timeline;
   // The first allocations and frees on a GPU as (serial, bytes), to explain running out.
   static constexpr size_t kHistory = 20'000;
@@ -68,8 +70,13 @@ struct Usage {
   }
 
   OpTotals& op(NameId name) {
-    if (name >= ops.size()) ops.resize(name + 1);
-    return ops[name];
+    if (name >= op_numbers.size()) op_numbers.resize(name + 1);
+    uint32_t& number = op_numbers[name];
+    if (!number) {
+      ops.emplace_back(name, OpTotals{});
+      number = static_cast<uint32_t>(ops.size());
+    }
+    return ops[number - 1].second;
   }
 };
 

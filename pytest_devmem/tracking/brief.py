@@ -1,0 +1,27 @@
+"""A result straight from the ledger's totals, for a test that only fills a row of the table."""
+
+from pytest_devmem import _native
+from pytest_devmem.model.results import DeviceResult, SiteResult
+from pytest_devmem.model.text import printable
+from pytest_devmem.tracking.groups import blamed
+
+
+def _line(site: int, size: int, blocks: int) -> tuple[SiteResult]:
+    place = blamed(site)
+    return (SiteResult(printable(place.path or place.file), place.line, size, blocks),)
+
+
+def brief_result(row: _native.BriefRow) -> DeviceResult:
+    """Its figures are those of the full result. Its lists of sites end after the first."""
+    return DeviceResult(
+        peak=row.peak,
+        peak_low=row.peak,
+        peak_high=row.peak,
+        retained=row.live,
+        total=row.total,
+        allocations=row.allocations,
+        basis="measured",
+        sites=_line(*row.top_line) if row.top_line else (),
+        retained_sites=_line(*row.top_retained) if row.top_retained else (),
+        ops=row.ops,
+    )

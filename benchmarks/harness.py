@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 FOLDER = Path(tempfile.mkdtemp(prefix="devmem-benchmarks-"))
 ENVIRONMENT = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT["PYTHONHASHSEED"] = "0"  # Each variant then has the same sets and dictionaries.
 ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
 CORE = {max(os.sched_getaffinity(0))}
 misses = []
@@ -72,8 +73,13 @@ def costs(variants):
 
 def ratio(plain, other, rounds=5):
     """The median of the rounds."""
-    pairs = (costs({"plain": plain, "other": other}) for _ in range(rounds))
-    return statistics.median(pair["other"] / pair["plain"] for pair in pairs)
+    return ratios(plain, {"other": other}, rounds)["other"]
+
+
+def ratios(plain, variants, rounds):
+    """The median for each variant. They all share each round's plain run."""
+    found = [costs({"plain": plain, **variants}) for _ in range(rounds)]
+    return {name: statistics.median(c[name] / c["plain"] for c in found) for name in variants}
 
 
 def beside_small(large, small):
@@ -89,11 +95,20 @@ def peers(plain, variants, rounds=1):
     return ", ".join(f"{name} {ratio(plain, v, rounds):.2f}x" for name, v in variants.items())
 
 
-def row(work, value, target, unit="x", beside="", *, at_least=False):
+def row(work, value, target, unit="x", beside="", *, at_least=False, unhooked=None):
+    """`unhooked` is the same figure with op hooks off."""
     met = value >= target if at_least else value <= target
     misses.extend([] if met else [work])
     figure = f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
     goal = f"{'≥' if at_least else '≤'} {target:,}{unit}"
-    print(
-        f"| {work} | {figure}{unit}{'' if met else ' **miss**'} | {goal} | {beside} |", flush=True
-    )
+    measured = f"{figure}{unit}{'' if met else ' **miss**'}"
+    without = "" if unhooked is None else f"{unhooked:.2f}{unit}"
+    print(f"| {work} | {measured} | {without} | {goal} | {beside} |", flush=True)
+
+
+def overhead_row(work, tests, target, rounds, *, flags=("--devmem-report",), others=None):
+    """A pytest run with the plugin, with and without op hooks, beside pytest-memray."""
+    ours = [*tests, "-pdevmem", *flags]
+    found = ratios(tests, {"on": ours, "off": [*ours, "--no-devmem-op-hooks"]}, rounds)
+    beside = peers(tests, {"pytest-memray": [*tests, "-pmemray", "--memray"], **(others or {})})
+    row(work, found["on"], target, beside=beside, unhooked=found["off"])

@@ -5,9 +5,9 @@ import statistics
 import subprocess
 from pathlib import Path
 
-from harness import FOLDER, beside_small, execute, peers, pytest, ratio, row, write
+from harness import FOLDER, beside_small, execute, overhead_row, peers, pytest, ratio, row, write
 
-OURS, MEMRAY = ["-pdevmem", "--devmem-report"], ["-pmemray", "--memray"]
+OURS = ["-pdevmem", "--devmem-report"]
 TRACEMALLOC = ["-X", "tracemalloc"]
 LOOP = """
     import time
@@ -32,8 +32,7 @@ def unused():
 
 
 def beside_peers(work, tests, target, rounds=5):
-    others = {"pytest-memray": [*tests, *MEMRAY], "tracemalloc": [*TRACEMALLOC, *tests]}
-    row(work, ratio(tests, [*tests, *OURS], rounds), target, beside=peers(tests, others))
+    overhead_row(work, tests, target, rounds, others={"tracemalloc": [*TRACEMALLOC, *tests]})
 
 
 def report():
@@ -47,7 +46,7 @@ def numpy_empty():
     beside_peers("10^6 `np.empty(256)`, sites and ops on: the pytest run", tests, 1.3)
     # Longer, so that the two processes' loops overlap whatever their start-up takes.
     source = "import loop, numpy\ndef test_it(): print('RESULT', loop.cost(numpy.empty, 5 * 10**6))"
-    beside_peers("the same: the loop alone", pytest(write("test_loop.py", source), "-s"), 1.3, 9)
+    beside_peers("the same: the loop alone", pytest(write("test_loop.py", source), "-s"), 1.3, 7)
 
 
 def cupy_empty():
@@ -109,14 +108,6 @@ def bfc():
         ours, glibc = map(float, subprocess.check_output([program, str(live)]).split())
         work = f"the BFC alone, {live:,} live chunks, against glibc's malloc"
         row(work, ours / glibc, target, beside=f"{ours:.0f} ns against {glibc:.0f} ns")
-
-
-def real_suite():
-    tests = pytest("--pyargs", "pywt")
-    execute([*tests, "--collect-only"])  # compiles the bytecode
-    beside = peers(tests, {"pytest-memray": [*tests, *MEMRAY]})
-    work = "`pytest --pyargs pywt --devmem-report`"
-    row(work, ratio(tests, [*tests, *OURS], 3), 1.05, beside=beside)
 
 
 def many_tests():

@@ -8,10 +8,14 @@ import features
 import harness
 import overhead
 import pytorch
+import stacks
+import suites
 
 BENCHMARKS = [
+    *(suites.numpy_tests, suites.pandas_tests, suites.pywavelets_tests),
+    *(stacks.stack_time, stacks.stack_memory),
     *(overhead.unused, overhead.report, overhead.numpy_empty, overhead.cupy_empty),
-    *(overhead.flat, overhead.bfc, overhead.real_suite, overhead.many_tests, overhead.baselines),
+    *(overhead.flat, overhead.bfc, overhead.many_tests, overhead.baselines),
     *(features.dry_run, features.profiler, features.analysis),
     *(pytorch.torch_overhead, pytorch.torch_sizing),
     *(emulation.speed, emulation.compilation, emulation.memory),
@@ -21,7 +25,7 @@ if __name__ == "__main__":
     names = [benchmark.__name__ for benchmark in BENCHMARKS]
     if set(sys.argv[1:]) - set(names):
         sys.exit(f"choose from: {' '.join(names)}")
-    print("| Work | Measured | Target | Beside it |\n|---|--:|--:|---|")
+    print("| Work | Measured | Op hooks off | Target | Beside it |\n|---|--:|--:|--:|---|")
     try:
         for benchmark in BENCHMARKS:
             if benchmark.__name__ in (sys.argv[1:] or names):

@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple, final
 
+from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.locations import ArrayType, Location
 
 READ, WRITE, RESULT, VIEW, EXPORTED, TRANSFER, GRAPH, POINTERS = (1 << n for n in range(8))
@@ -66,6 +67,14 @@ class Buffer(NamedTuple):
         return False
 
 
+class Moment(NamedTuple):
+    """What is live at one tick."""
+
+    tick: int
+    step: int  # that made the latest of the live buffers, or -1
+    live: list[Buffer]  # largest first
+
+
 @final
 @dataclass(frozen=True)
 class Trace:
@@ -75,6 +84,10 @@ class Trace:
     buffers: tuple[Buffer, ...]
     steps: tuple[Step, ...]
     length: int
+
+    @property
+    def on_host(self) -> bool:
+        return self.device == CPU
 
     @cached_property
     def _deltas(self) -> list[int]:
@@ -93,15 +106,25 @@ class Trace:
     def peak(self) -> int:
         return max(self.levels)
 
-    def peak_with(self, changes: Iterable[Change]) -> int:
+    def levels_with(self, changes: Iterable[Change]) -> list[int]:
         deltas = self._deltas.copy()
         for tick, delta in changes:
             deltas[tick] += delta
-        return max(accumulate(deltas))
+        return list(accumulate(deltas))
+
+    def peak_with(self, changes: Iterable[Change]) -> int:
+        return max(self.levels_with(changes))
+
+    def moment(self, tick: int) -> Moment:
+        live = [buffer for buffer in self.buffers if buffer.start <= tick < buffer.end]
+        step = live[-1].step if live else -1
+        return Moment(tick, step, sorted(live, key=lambda buffer: -buffer.size))
 
     @cached_property
+    def first_peak(self) -> Moment:
+        return self.moment(self.levels.index(self.peak))
+
+    @property
     def at_peak(self) -> list[Buffer]:
         """The buffers live at the first peak, largest first."""
-        tick = self.levels.index(self.peak)
-        live = [buffer for buffer in self.buffers if buffer.start <= tick < buffer.end]
-        return sorted(live, key=lambda buffer: -buffer.size)
+        return self.first_peak.live

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, final
 
-from pytest_devmem.analysis.advice import advise
-from pytest_devmem.analysis.advice.finding import Advice
+from pytest_devmem.analysis.advice import review
+from pytest_devmem.analysis.advice.finding import Advice, Review
 from pytest_devmem.analysis.floor import Floor, floor
 from pytest_devmem.analysis.placement import Plan, plan
 from pytest_devmem.analysis.trace import Buffer, Trace
@@ -60,6 +60,7 @@ class Profile:
     ) -> None:
         self._recording, self._reserved = recording, reserved
         self._traces: dict[str, Trace] = {}
+        self._reviews: dict[str, Review] = {}
         self.measurement = measurement
         self.programs: Programs = recording.programs
         self.thinned = recording.recorder.thinned()
@@ -109,10 +110,22 @@ class Profile:
 
     def advice_for(self, device: object = None) -> tuple[Advice, ...]:
         """Up to three changes that lower the peak. It is empty where none is known to be safe."""
-        if self.thinned or self._unsure():
-            return ()
-        with _no_collection():
-            return advise(self.trace(device))
+        return self._review(device).advice
+
+    def why_no_advice(self, device: object = None) -> str:
+        """The reasons why `advice_for` is empty, one a line, or "" if it is not."""
+        return self._review(device).why_none
+
+    def _review(self, device: object) -> Review:
+        if self.thinned:
+            return Review(why_none="the timeline was thinned, so buffers are missing")
+        if self._unsure():
+            return Review(why_none="a real run may use its buffers differently from this dry run")
+        trace = self.trace(device)
+        if trace.device not in self._reviews:
+            with _no_collection():
+                self._reviews[trace.device] = review(trace)
+        return self._reviews[trace.device]
 
     @cached_property
     def advice(self) -> tuple[Advice, ...]:

@@ -1,199 +1,328 @@
-"""A trace beside its source: which variable holds a buffer, and whether anything else can."""
+"""A trace beside its source: what ran at each expression, and what its names turned out to be."""
 
 import ast
+import bisect
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple, final
 
-from pytest_devmem.analysis.advice.source import Function, Source, last_line, target_name
-from pytest_devmem.analysis.trace import (
-    EXPORTED,
-    GRAPH,
-    POINTERS,
-    RESULT,
-    VIEW,
-    Buffer,
-    Step,
-    Trace,
-)
-from pytest_devmem.model.devices import CPU
+from pytest_devmem.analysis.advice import vocabulary
+from pytest_devmem.analysis.advice.finding import Obstacle
+from pytest_devmem.analysis.advice.names import Names
+from pytest_devmem.analysis.advice.source import Function, Source, dotted, operands
+from pytest_devmem.analysis.trace import EXPORTED, GRAPH, POINTERS, RESULT, Buffer, Step, Trace
 from pytest_devmem.model.locations import Location
 
-_METADATA = ("shape", "dtype", "size", "ndim", "nbytes", "itemsize")
-_CONSUMERS = ("float", "int", "bool", "complex", "len", "print")
+_MOST_REEXPORTS = 5
+# No array has a method of these names, so only a module can be their owner.
+_ELEMENTWISE = vocabulary.UFUNCS | vocabulary.PREDICATES
+_TELLING = _ELEMENTWISE | vocabulary.CONSTRUCTORS | vocabulary.LIKE
 
 
-class Owner(NamedTuple):
-    """The one variable that holds a buffer."""
+class Frame(NamedTuple):
+    """A running function, and the node that it has come to."""
 
     source: Source
     function: Function
-    statement: ast.stmt
-    name: str
-    mentions: tuple[ast.Name, ...]  # after the assignment
+    node: ast.expr | ast.stmt
+
+
+class Origin(NamedTuple):
+    """The expressions of one function that had a buffer as their value, or in it."""
+
+    source: Source
+    nodes: set[ast.AST]
+
+
+def require_all_uses_seen(buffer: Buffer) -> None:
+    """Raises Obstacle if the buffer may be in use at a time that the trace does not show."""
+    if buffer.flags & (EXPORTED | POINTERS):
+        raise Obstacle("its address was handed out, or it is a tensor, so some uses are unseen")
+    if buffer.flags & GRAPH or buffer.crosses_streams:
+        raise Obstacle("a graph or a second stream uses it")
 
 
 @final
 class Program:
+    """Answers questions about one trace and the files that it ran, and remembers the answers."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.module = "numpy" if trace.device == CPU else "cupy"
-        self.by_location: defaultdict[Location, list[Buffer]] = defaultdict(list)
-        # By step. The extra list at the end takes what belongs to step -1.
-        self.made_by: list[list[Buffer]] = [[] for _ in range(len(trace.steps) + 1)]
-        self.used_by: list[list[tuple[Buffer, int]]] = [[] for _ in self.made_by]
-        for buffer in trace.buffers:
-            self.by_location[buffer.location].append(buffer)
-            self.made_by[buffer.step].append(buffer)
-            for use in buffer.uses:
-                self.used_by[use.step].append((buffer, use.flags))
         self._sources: dict[str, Source] = {}
-        self._nodes: dict[Location, ast.expr | None] = {}
-        self._owners: dict[object, Owner | None] = {}
+        self._names: dict[Source, Names] = {}
+        self._frames: dict[int, dict[Function, Frame]] = {}
+        self._origins: dict[tuple[int, ...], dict[Function, Origin]] = {}
+        self._positions: dict[Function, list[ast.AST | None]] = {}
+        self._returns: dict[Function, list[int]] = {}
+        self._gave_new_memory: dict[ast.AST, bool] = {}
+        self._ops: dict[ast.AST, list[Step]] = {}
+        self._modules: dict[Source, set[tuple[ast.AST, str]]] = {}
+        self._under: dict[Source, dict[ast.AST, list[tuple[int, list[int]]]]] = {}
+        # Equal stacks are one object, so a loop's many steps are looked at only once.
+        self._by_stack: defaultdict[int, list[int]] = defaultdict(list)
+        for index, step in enumerate(trace.steps):
+            self._by_stack[id(step.stack)].append(index)
 
     def source(self, file: str) -> Source:
         if file not in self._sources:
             self._sources[file] = Source(file)
         return self._sources[file]
 
-    def node(self, place: Location) -> ast.expr | None:
-        if place not in self._nodes:
-            self._nodes[place] = self.source(place.file).node_at(place)
-        return self._nodes[place]
+    def names(self, source: Source) -> Names:
+        if source not in self._names:
+            self._names[source] = Names(source)
+        return self._names[source]
 
-    def all_uses_seen(self, buffer: Buffer) -> bool:
-        hidden = buffer.flags & (EXPORTED | GRAPH | POINTERS)
-        return not hidden and not buffer.crosses_streams and buffer.end < self.trace.length
+    def node(self, place: Location) -> ast.expr | ast.stmt | None:
+        return self.source(place.file).node_at(place)
+
+    def frames(self, index: int) -> dict[Function, Frame]:
+        """The functions that were running at a step, innermost first, less recursive ones."""
+        stack = self.trace.steps[index].stack if index >= 0 else ()
+        if id(stack) not in self._frames:
+            found: dict[Function, Frame] = {}
+            for place in stack:
+                source, node = self.source(place.file), self.node(place)
+                function = source.function(node) if node else None
+                calls = sum((p.file, p.function) == (place.file, place.function) for p in stack)
+                # Before Python 3.12 a comprehension has a frame of its own, inside its function's.
+                if node and function and calls == 1 and place.function == function.name:
+                    found[function] = Frame(source, function, node)
+            self._frames[id(stack)] = found
+        return self._frames[id(stack)]
+
+    def _reached(self, source: Source) -> dict[ast.AST, list[tuple[int, list[int]]]]:
+        """For each node, the steps that ran under it, in groups, each with its depth below it."""
+        if source not in self._under:
+            found: dict[ast.AST, list[tuple[int, list[int]]]] = defaultdict(list)
+            for indices in self._by_stack.values():
+                for depth, place in enumerate(self.trace.steps[indices[0]].stack):
+                    if place.file == source.file and (node := source.node_at(place)):
+                        found[node].append((depth, indices))
+            self._under[source] = dict(found)
+        return self._under[source]
+
+    def steps_under(self, source: Source, node: ast.AST) -> list[int]:
+        """The steps that a node ran, itself or in the functions that it called."""
+        return sorted(i for _, group in self._reached(source).get(node, ()) for i in group)
+
+    def ops_at(self, source: Source, node: ast.AST) -> list[Step]:
+        """One step of each sort that a node ran. It is empty if the node ran the user's code."""
+        groups = self._reached(source).get(node, [])
+        if any(depth for depth, _ in groups):
+            return []
+        if node not in self._ops:
+            steps = (self.trace.steps[index] for _, group in groups for index in group)
+            sorts = {(step.name, id(step.inputs), id(step.output)): step for step in steps}
+            # To see whether it can reuse a temporary, NumPy converts a scalar, outside any op.
+            is_operator = isinstance(node, ast.BinOp)
+            self._ops[node] = [s for s in sorts.values() if s.name != "other" or not is_operator]
+        return self._ops[node]
+
+    def ufunc_at(self, source: Source, node: ast.AST) -> str | None:
+        """The ufunc that an operator or a plain call ran, if that is all it ever ran."""
+        if isinstance(node, ast.Call):
+            name = self.array_function(source, node.func)
+            name = "absolute" if self.names(source).builtin(node.func) == "abs" else name
+        else:
+            name = vocabulary.OPERATORS.get(type(getattr(node, "op", node)))
+        ops = self.ops_at(source, node)
+        native = all(op.category == "elementwise" and op.inputs and not op.composite for op in ops)
+        arity = 1 if name in vocabulary.UNARY else 2
+        fits = name in vocabulary.UFUNCS and len(operands(node)) == arity
+        return name if fits and ops and native else None
+
+    def origins(self, buffer: Buffer) -> dict[Function, Origin]:
+        """The expressions that gave a buffer, in each function that was running, innermost first.
+
+        One function has several where NumPy reused a temporary for the next result.
+        """
+        steps = self.trace.steps
+        givers = [buffer.step, *(use.step for use in buffer.uses if use.flags & RESULT)]
+        stacks = {id(steps[index].stack): steps[index].stack for index in givers if index >= 0}
+        key = tuple(stacks)
+        if key not in self._origins:
+            self._origins[key] = found = {
+                function: Origin(frame.source, set())
+                for function, frame in self.frames(buffer.step).items()
+            }
+            for place in itertools.chain(*stacks.values()):
+                node = self.node(place)
+                if node and (function := self.source(place.file).function(node)) in found:
+                    found[function].nodes.add(node)
+        return self._origins[key]
+
+    def positions(self, function: Function) -> list[ast.AST | None]:
+        """For each step, the node that `function` had come to, or None if it was not running."""
+        if function not in self._positions:
+            found: list[ast.AST | None] = [None] * len(self.trace.steps)
+            self._positions[function] = found
+            for indices in self._by_stack.values():
+                if frame := self.frames(indices[0]).get(function):
+                    for index in indices:
+                        found[index] = frame.node
+        return self._positions[function]
+
+    def tick_of(self, index: int) -> int:
+        """When a step starts. Past the last step, it is the end of the trace."""
+        steps = self.trace.steps
+        return steps[index].first if index < len(steps) else self.trace.length
+
+    def return_after(self, function: Function, tick: int) -> int:
+        """A tick by which the call of `function` that was running at `tick` had returned."""
+        if function not in self._returns:
+            pairs = enumerate(itertools.pairwise(self.positions(function)), 1)
+            left = [self.tick_of(index) for index, (was, now) in pairs if was and not now]
+            self._returns[function] = [*left, self.trace.length]
+        return self._returns[function][bisect.bisect_right(self._returns[function], tick)]
+
+    def ran_python(self, source: Source, node: ast.AST) -> bool:
+        """True if ops ran in Python code under the node, as for an overloaded operator."""
+        return any(depth for depth, _ in self._reached(source).get(node, ()))
+
+    def functions_run_by(self, source: Source, call: ast.Call) -> list[tuple[Source, Function]]:
+        """The functions that a call was seen to enter. It is empty unless all can be read."""
+        found = {}
+        for depth, group in self._reached(source).get(call, ()):
+            place = self.trace.steps[group[0]].stack[depth - 1] if depth else None
+            node = self.node(place) if place else None
+            function = self.source(place.file).function(node) if place and node else None
+            if not place or not function or function.name == "__init__":
+                return []
+            found[function] = self.source(place.file)
+        return [(home, function) for function, home in found.items()]
+
+    def definition(self, source: Source, callee: ast.expr) -> tuple[Source, Function] | None:
+        """The function that `callee` always means, in this file or another of its project."""
+        parts = dotted(callee)
+        where: ast.AST = callee
+        for _ in range(_MOST_REEXPORTS):
+            names = self.names(source)
+            if len(parts) == 1 and (function := names.definition(parts[0], where)):
+                return source, function
+            path = names.imported(parts, where)
+            module = names.root.joinpath(*path[:-1])
+            files = [file for file in (f"{module}.py", f"{module}/__init__.py") if path[1:]]
+            found = next((s for s in map(self.source, files) if s.tree.body), None)
+            if found is None:
+                break
+            source, parts, where = found, path[-1:], found.tree
+        return None
+
+    def is_array_module(self, source: Source, parts: list[str], where: ast.AST) -> bool:
+        """Is this dotted name NumPy or CuPy? Its imports may say so, or what its functions did."""
+        if not parts:
+            return False
+        names = self.names(source)
+        path = names.imported(parts, where)
+        if path and path[0] in (*vocabulary.LIBRARIES, "torch"):
+            return len(path) == 1 and path[0] in vocabulary.ARRAY_MODULES
+        if len(parts) == 1 and names.comes_from(vocabulary.MODULE_GETTERS, parts[0], where):
+            return True
+        return (names.scope_of(parts[0], where), ".".join(parts)) in self._seen_modules(source)
+
+    def _seen_modules(self, source: Source) -> set[tuple[ast.AST, str]]:
+        """The `xp` of each `xp.exp(...)` that ran the library's `exp`, with no code in between."""
+        if source not in self._modules:
+            self._modules[source] = found = set()
+            for node in self._reached(source):
+                *owner, name = dotted(getattr(node, "func", node)) or [""]
+                name = vocabulary.SYNONYMS.get(name, name)
+                ops = self.ops_at(source, node) if owner and name in _TELLING else []
+                sorts = {(op.name, op.category) for op in ops}
+                if sorts == {(name, "elementwise" if name in _ELEMENTWISE else "creation")}:
+                    found.add((self.names(source).scope_of(owner[0], node), ".".join(owner)))
+        return self._modules[source]
+
+    def array_function(self, source: Source, callee: ast.expr) -> str | None:
+        """The name in NumPy or CuPy of what `callee` means, such as "exp" or "fft.fft"."""
+        parts = dotted(callee)
+        path = self.names(source).imported(parts, callee)
+        if path and path[0] in vocabulary.ARRAY_MODULES:
+            name = ".".join(path[1:])
+        else:
+            cuts = range(1, len(parts))
+            cut = next((n for n in cuts if self.is_array_module(source, parts[:n], callee)), None)
+            name = ".".join(parts[cut:]) if cut else ""
+        return vocabulary.SYNONYMS.get(name, name) or None
+
+    def module_at(self, source: Source, function: Function, statement: ast.stmt) -> str:
+        """A name by which `statement` can call the library whose arrays it works on."""
+        used = [
+            parts
+            for node in itertools.chain(ast.walk(statement), ast.walk(function))
+            if isinstance(node, ast.Call) and node.lineno <= (statement.end_lineno or 0)
+            if self.is_array_module(source, parts := dotted(node.func)[:-1], statement)
+        ]
+        names = self.names(source)
+        wanted = "numpy" if self.trace.on_host else "cupy"
+        for parts in used + [[name] for name in names.bound_in(source.tree)]:
+            path = names.imported(parts, statement)
+            wrong = path and path[0] in vocabulary.ARRAY_MODULES and path != [wanted]
+            # A variable of the function must be sure to have its value here.
+            bindings = names.bound_in(function).get(parts[0], [])
+            bound = all(isinstance(b, ast.arg) for b in bindings) or any(
+                source.statement(b) in function.body
+                and source.statement(b).lineno < statement.lineno
+                for b in bindings
+            )
+            if bound and not wrong and self.is_array_module(source, parts, statement):
+                return ".".join(parts)
+        raise Obstacle(f"`{function.name}` has no name for {wanted}")
+
+    @cached_property
+    def by_stack(self) -> list[list[Buffer]]:
+        """The buffers, in groups that one chain of calls allocated."""
+        steps, found = self.trace.steps, defaultdict(list)
+        for buffer in self.trace.buffers:
+            if buffer.step >= 0:
+                found[id(steps[buffer.step].stack)].append(buffer)
+        return list(found.values())
+
+    def buffers_from(self, function: Function, nodes: set[ast.AST]) -> Iterator[Buffer]:
+        """The buffers that came from any of these expressions of `function`."""
+        statements = None
+        for group in self.by_stack:
+            if frame := self.frames(group[0].step).get(function):
+                source = frame.source
+                statements = statements or {source.statement(node) for node in nodes}
+                if source.statement(frame.node) in statements:
+                    yield from (b for b in group if self.origins(b)[function].nodes & nodes)
+
+    @cached_property
+    def made_by(self) -> dict[int, list[Buffer]]:
+        """The buffers that each step allocated."""
+        found = defaultdict(list)
+        for buffer in self.trace.buffers:
+            found[buffer.step].append(buffer)
+        return found
+
+    @cached_property
+    def used_by(self) -> dict[int, list[tuple[Buffer, int]]]:
+        """The buffers that each step used, with the flags of each use."""
+        found = defaultdict(list)
+        for buffer in self.trace.buffers:
+            for use in buffer.uses:
+                found[use.step].append((buffer, use.flags))
+        return found
 
     def result(self, index: int) -> Buffer | None:
-        """The buffer that a step returned, if it returned just one."""
-        step = self.trace.steps[index]
-        if step.composite:
-            results = [b for b in self.made_by[index] if b.end > step.last and self._outlives(b)]
-        else:
-            results = [buffer for buffer, flags in self.used_by[index] if flags & RESULT]
+        """The buffer that a native op returned, if it returned just one."""
+        results = [buffer for buffer, flags in self.used_by[index] if flags & RESULT]
         return results[0] if len(results) == 1 else None
 
-    def _outlives(self, buffer: Buffer) -> bool:
-        """A composite's own locals die just after its last tick, before the next step starts."""
-        following = self.trace.steps[buffer.step + 1 : buffer.step + 2]
-        return not following or buffer.end > following[0].first
-
-    def line_in(self, step: Step, source: Source, function: Function) -> int | None:
-        """The line that `function` was at during a step."""
-        for place in step.stack:
-            inside = function.lineno <= place.line <= last_line(function)
-            if inside and place.file == source.file and place.function == function.name:
-                return place.line
-        return None
-
-    def owner(self, buffer: Buffer) -> Owner | None:
-        if not self.all_uses_seen(buffer):
-            return None
-        steps = self.trace.steps
-        uses = [(id(steps[use.step].stack), use.flags) for use in buffer.uses if use.step >= 0]
-        # A loop's buffers share one answer. Equal stacks are one object.
-        key = (id(steps[buffer.step].stack), frozenset(uses))
-        if key not in self._owners:
-            self._owners[key] = self._find_owner(buffer)
-        return self._owners[key]
-
-    def _find_owner(self, buffer: Buffer) -> Owner | None:
-        for index in dict.fromkeys([buffer.step, *(use.step for use in buffer.uses)]):
-            returned = index >= 0 and self.result(index) is buffer
-            if returned and (owner := self._assigned_from(self.trace.steps[index], buffer)):
-                return owner
-        return None
-
-    def _assigned_from(self, step: Step, buffer: Buffer) -> Owner | None:
-        """Follows the step's value out through returns, to the variable that keeps it."""
-        frames = [(place.file, place.function) for place in step.stack]
-        for place in step.stack:
-            if frames.count((place.file, place.function)) > 1:
-                return None  # with recursion a line no longer names one frame
-            source, node = self.source(place.file), self.node(place)
-            function = source.function(node) if node else None
-            if node is None or function is None:
-                return None
-            statement = source.statement(node)
-            if getattr(statement, "value", None) is not node:
-                return None
-            if isinstance(statement, ast.Return):
-                continue
-            name = target_name(statement)
-            mentions = source.mentions(function, name) if name else None
-            if not name or not mentions or source.stores(mentions) != mentions[:1]:
-                return None
-            later = mentions[1:]
-            returns = [n for n in ast.walk(function) if isinstance(n, ast.Return)]
-            returned = [r.value for r in returns if r.value in later]
-            if any(self._escapes(source, n, buffer) for n in later if n not in returned):
-                return None
-            if not returned:
-                return Owner(source, function, statement, name, tuple(later))
-            if len(returned) < len(returns):
-                return None
-        return None
-
-    def _escapes(self, source: Source, node: ast.expr, buffer: Buffer, depth: int = 0) -> bool:
-        """Could this mention leave another reference behind, such as a view?"""
-        if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
-            return False
-        up = source.parent[node]
-        if isinstance(up, ast.keyword):
-            up = source.parent[up]
-        if isinstance(up, (ast.BinOp, ast.UnaryOp, ast.Compare, ast.AugAssign)):
-            return isinstance(node, (ast.List, ast.Tuple))
-        if isinstance(up, (ast.Expr, ast.Assert)):
-            return False
-        if isinstance(up, ast.Attribute) and up.attr in _METADATA:
-            return False
-        if isinstance(up, ast.Assign):  # only a store into an array copies
-            return not all(self._steps_at(source, target, buffer) for target in up.targets)
-        if isinstance(up, ast.Call) and getattr(up.func, "id", None) in _CONSUMERS:
-            return False
-        if isinstance(up, (ast.Call, ast.Subscript)):
-            if flags := self._steps_at(source, up, buffer):
-                aliased = any(last & (VIEW | RESULT) for last in flags)
-                return aliased and self._escapes(source, up, buffer, depth)
-            if isinstance(up, ast.Call):
-                return depth > 3 or self._escapes_in_callee(source, up, node, buffer, depth)
-        if isinstance(up, (ast.Attribute, ast.Subscript, ast.Tuple, ast.List)):
-            return self._escapes(source, up, buffer, depth)
-        return True
-
-    def _steps_at(self, source: Source, node: ast.expr, buffer: Buffer) -> list[int]:
-        """For each op at `node` that used the buffer, the flags of its last use."""
-        last = {use.step: use.flags for use in buffer.uses if use.step >= 0}
-        places = ((self.trace.steps[index].location, flags) for index, flags in last.items())
-        return [flags for at, flags in places if at.file == source.file and self.node(at) is node]
-
-    def _escapes_in_callee(
-        self, source: Source, call: ast.Call, argument: ast.expr, buffer: Buffer, depth: int
-    ) -> bool:
-        stacks = {self.trace.steps[use.step].stack for use in buffer.uses if use.step >= 0}
-        inside = {
-            inner
-            for stack in stacks
-            for inner, outer in itertools.pairwise(stack)
-            if outer.file == source.file and self.node(outer) is call
-        }
-        for place in inside:
-            callee_source, node = self.source(place.file), self.node(place)
-            callee = callee_source.function(node) if node else None
-            plain = (
-                callee and not callee.decorator_list and getattr(call.func, "id", 0) == callee.name
+    def gave_new_memory(self, source: Source, node: ast.AST) -> bool:
+        """True if memory that the node allocated outlived it, each time that it ran."""
+        if node not in self._gave_new_memory:
+            under = self.steps_under(source, node)
+            runs = itertools.groupby(enumerate(under), lambda pair: pair[1] - pair[0])
+            self._gave_new_memory[node] = bool(under) and all(
+                self._left_memory([index for _, index in run]) for _, run in runs
             )
-            if not callee or not plain or any(isinstance(a, ast.Starred) for a in call.args):
-                return True
-            names = [parameter.arg for parameter in callee.args.posonlyargs + callee.args.args]
-            passed = dict(zip(call.args, names, strict=False))
-            passed |= {k.value: k.arg for k in call.keywords if k.arg in names and k.arg}
-            mentions = (
-                callee_source.mentions(callee, passed[argument]) if argument in passed else None
-            )
-            if mentions is None:
-                return True
-            if any(self._escapes(callee_source, name, buffer, depth + 1) for name in mentions):
-                return True
-        return not inside
+        return self._gave_new_memory[node]
+
+    def _left_memory(self, run: list[int]) -> bool:
+        after = min(self.tick_of(run[-1] + 1), self.trace.length - 1)
+        return any(buffer.end > after for index in run for buffer in self.made_by[index])

@@ -1,20 +1,65 @@
 """Questions about the syntax of one file."""
 
 import ast
+import copy
 import linecache
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import final
 
 from pytest_devmem.analysis.advice.finding import Edit
 from pytest_devmem.model.locations import Location
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef
+Function = ast.FunctionDef
 Loop = ast.For | ast.While
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+# These evaluate all of their parts, from left to right.
+_STRICT = (ast.BinOp, ast.UnaryOp, ast.Call, ast.Attribute, ast.Subscript, ast.Tuple, ast.List)
+_QUOTED = 48
 
 
 def last_line(node: ast.stmt | ast.expr) -> int:
     return node.end_lineno or node.lineno
+
+
+def quoted(node: ast.AST) -> str:
+    """The node's source in backticks, cut short if it is long."""
+    text = ast.unparse(node).partition("\n")[0]
+    return f"`{text if len(text) <= _QUOTED else text[: _QUOTED - 3] + '...'}`"
+
+
+def dotted(node: ast.AST) -> list[str]:
+    """The parts of `a.b.c`, or nothing if the node is anything else."""
+    if isinstance(node, ast.Attribute):
+        return (start := dotted(node.value)) and [*start, node.attr]
+    return [node.id] if isinstance(node, ast.Name) else []
+
+
+def is_plain(node: ast.AST) -> bool:
+    """True for a variable or a literal, which can be evaluated at any time and more than once."""
+    inner = node.operand if isinstance(node, ast.UnaryOp) else None
+    return isinstance(node, (ast.Name, ast.Constant)) or isinstance(inner, ast.Constant)
+
+
+def sliced(node: ast.AST) -> ast.Name | None:
+    """The `a` of `a[1:, :n]`. Slicing an array reads none of its data, and allocates nothing."""
+    if not isinstance(node, ast.Subscript) or not isinstance(node.value, ast.Name):
+        return None
+    parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+    ranges = [part for part in parts if isinstance(part, ast.Slice)]
+    bounds = [bound for each in ranges for bound in ast.iter_child_nodes(each)]
+    literals = all(isinstance(part, (ast.Slice, ast.Constant)) for part in parts)
+    return node.value if ranges and literals and all(map(is_plain, bounds)) else None
+
+
+def may_jump(statements: list[ast.stmt]) -> bool:
+    """True if the statement after these may not be reached, though nothing fails."""
+    jumps = (ast.Break, ast.Continue, ast.Return)
+    return any(isinstance(node, jumps) for each in statements for node in ast.walk(each))
+
+
+def with_name(statement: ast.stmt, node: ast.expr, name: str) -> str:
+    """The text of `statement`, with the variable `name` in place of `node`."""
+    return ast.unparse(copy.deepcopy(statement, {id(node): ast.Name(name, ast.Load())}))
 
 
 def operands(node: ast.AST | None) -> list[ast.expr]:
@@ -37,6 +82,8 @@ def target_name(statement: ast.AST) -> str | None:
 
 @final
 class Source:
+    """A file's tree, and edits to its text. A file that cannot be parsed has an empty tree."""
+
     def __init__(self, file: str) -> None:
         self.file = file
         self.lines = linecache.getlines(file)
@@ -45,12 +92,12 @@ class Source:
         except (SyntaxError, ValueError):
             self.tree = ast.Module([], [])
         self.parent = {c: n for n in ast.walk(self.tree) for c in ast.iter_child_nodes(n)}
-        self._by_end: dict[tuple[int | None, int | None], list[ast.expr]] = {}
-        for node in self.parent:
-            if isinstance(node, ast.expr):
+        self._by_end: dict[tuple[int | None, int | None], list[ast.expr | ast.stmt]] = {}
+        for node in reversed(self.parent):  # so that an expression comes before its statement
+            if isinstance(node, (ast.expr, ast.stmt)):
                 self._by_end.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
 
-    def node_at(self, place: Location) -> ast.expr | None:
+    def node_at(self, place: Location) -> ast.expr | ast.stmt | None:
         nodes = self._by_end.get((place.end_line, place.end_column), [])
         exact = [n for n in nodes if (n.lineno, n.col_offset) == (place.line, place.column)]
         # A method call that spans lines is placed at its name.
@@ -62,58 +109,57 @@ class Source:
             node = self.parent[node]
             yield node
 
+    def is_within(self, node: ast.AST, outer: ast.AST) -> bool:
+        return node is outer or outer in self.ancestors(node)
+
     def statement(self, node: ast.AST) -> ast.stmt:
-        return next(up for up in self.ancestors(node) if isinstance(up, ast.stmt))
+        while not isinstance(node, ast.stmt):
+            node = self.parent[node]
+        return node
 
     def function(self, node: ast.AST) -> Function | None:
-        scope = next((up for up in self.ancestors(node) if isinstance(up, _SCOPES)), None)
+        scope = next((up for up in self.ancestors(node) if isinstance(up, SCOPES)), None)
         return scope if isinstance(scope, Function) else None
 
     def loop(self, node: ast.AST) -> Loop | None:
-        found = next((up for up in self.ancestors(node) if isinstance(up, (Loop, *_SCOPES))), None)
+        found = next((up for up in self.ancestors(node) if isinstance(up, (Loop, *SCOPES))), None)
         return found if isinstance(found, Loop) else None
 
     def siblings(self, statement: ast.stmt) -> list[ast.stmt]:
         fields = (value for _, value in ast.iter_fields(self.parent[statement]))
         return next(field for field in fields if isinstance(field, list) and statement in field)
 
-    def mentions(self, function: Function, name: str) -> list[ast.Name] | None:
-        """In source order. None if the variable can be reached in any other way."""
-        found = []
-        for node in ast.walk(function):
-            if isinstance(node, ast.Name) and node.id in ("locals", "vars", "eval", "exec"):
-                return None
-            if isinstance(node, (ast.Global, ast.Nonlocal)) and name in node.names:
-                return None
-            if isinstance(node, ast.Name) and node.id == name:
-                if self.function(node) is not function:
-                    return None
-                found.append(node)
-        return sorted(found, key=lambda node: (node.lineno, node.col_offset))
-
-    def stores(self, mentions: list[ast.Name]) -> list[ast.Name]:
-        """`x += 1` keeps the array, so it is no store."""
-        stores = [node for node in mentions if isinstance(node.ctx, ast.Store)]
-        return [node for node in stores if not isinstance(self.parent[node], ast.AugAssign)]
+    def is_evaluated_first(
+        self, node: ast.expr, is_inert: Callable[[ast.AST], bool] = is_plain
+    ) -> bool:
+        """True if its statement always evaluates `node`, and before it only what is inert."""
+        above = self.parent[node]
+        if isinstance(above, (ast.Assign, ast.AnnAssign, ast.Return, ast.Expr)):
+            return above.value is node
+        if isinstance(above, ast.AugAssign):
+            return above.value is node and isinstance(above.target, ast.Name)
+        if not isinstance(above, _STRICT):
+            return False
+        parts = list(ast.iter_child_nodes(above))
+        earlier = [part for part in parts[: parts.index(node)] if isinstance(part, ast.expr)]
+        callee = getattr(above, "func", None)
+        inert = all(is_inert(part) or (part is callee and dotted(part)) for part in earlier)
+        return inert and self.is_evaluated_first(above, is_inert)
 
     def fresh_name(self, function: Function, wish: str) -> str:
-        taken = {getattr(n, "id", None) or getattr(n, "arg", None) for n in ast.walk(function)}
+        fields = ("id", "arg", "name", "asname")
+        taken = {getattr(node, field, None) for node in ast.walk(function) for field in fields}
         while wish in taken:
             wish += "_"
         return wish
-
-    def alias(self, module: str) -> str | None:
-        """The name that the file imports `module` by."""
-        imports = [node for node in self.tree.body if isinstance(node, ast.Import)]
-        return next(
-            (a.asname or a.name for i in imports for a in i.names if a.name == module), None
-        )
 
     def stands_alone(self, statement: ast.stmt) -> bool:
         """No other statement shares its lines, so they can be edited whole."""
         before = self.lines[statement.lineno - 1].encode()[: statement.col_offset]
         after = self.lines[last_line(statement) - 1].encode()[statement.end_col_offset :].strip()
-        return not before.strip() and after[:1] in (b"", b"#")
+        first_line = self.lines[statement.lineno - 1].lstrip()
+        is_elif = isinstance(statement, ast.If) and first_line.startswith("elif")
+        return not before.strip() and after[:1] in (b"", b"#") and not is_elif
 
     def _indented(self, like: ast.stmt, lines: list[str]) -> str:
         indent = self.lines[like.lineno - 1][: like.col_offset]

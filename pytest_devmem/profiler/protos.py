@@ -8,9 +8,9 @@ from typing import Any, final
 from pytest_devmem.model.devices import CPU, NAMES
 from pytest_devmem.model.text import printable
 from pytest_devmem.profiler.chrome import HOST_TIMES, THINNED
+from pytest_devmem.profiler.formats import new_message
 from pytest_devmem.profiler.metrics import OpMetrics
 from pytest_devmem.profiler.recording import MemoryEvent, Recording
-from pytest_devmem.profiler.schemas import message_classes
 from pytest_devmem.tracking import runtime
 
 _DATA_TYPES = {"float32": 1, "float64": 2, "int32": 3, "uint8": 4, "int16": 5, "int8": 6}
@@ -31,6 +31,8 @@ def _tf_op(op: OpMetrics) -> str:
 
 @final
 class _Plane:
+    """Adds one device's events to an XSpace, and gives each name its id."""
+
     def __init__(self, space: Any, name: str) -> None:
         self._plane = space.planes.add(id=len(space.planes), name=name)
         self._lines: dict[int, Any] = {}
@@ -52,18 +54,19 @@ class _Plane:
             duration_ps=1000 * (end - start),
         )
         for key, value in stats.items():
-            kind = "text" if isinstance(value, str) else "integer"
+            kind = "str_value" if isinstance(value, str) else "int64_value"
             number = self._id(self._stats, self._plane.stat_metadata, key)
             event.stats.add(metadata_id=number, **{kind: value})
 
 
 def xspace(recording: Recording) -> bytes:
-    space = message_classes()["XSpace"](hostnames=["devmem"], warnings=[HOST_TIMES])
+    """Ops go on the plane of their device. xprof looks for all memory events on the host's."""
+    space = new_message("XSpace", hostnames=["devmem"], warnings=[HOST_TIMES])
     space.warnings.extend([THINNED] if recording.recorder.thinned() else [])
     host = _Plane(space, "/host:CPU")
     planes = {CPU: host}
     for op, thread, start, end, _ in recording.timeline():
-        if op.category == "region":  # not as an op: xprof drops those that hold others
+        if op.category == "region":  # xprof drops an op that holds others.
             host.add(thread, f"Thread {thread}", printable(op.name), start, end)
             continue
         device = op.device
@@ -106,7 +109,8 @@ def xspace(recording: Recording) -> bytes:
 
 
 def step_stats(recording: Recording) -> bytes:
-    stats = message_classes()["StepStats"]()
+    """Each call of an op is a node, with the allocations that it made."""
+    stats = new_message("StepStats")
     by_op: defaultdict[int, list[MemoryEvent]] = defaultdict(list)
     for event in recording.memory():
         by_op[event.op_serial].append(event)
@@ -147,7 +151,7 @@ def _add_memory(node: Any, device: str, events: list[MemoryEvent], end: int) -> 
 
 def op_metrics_db(ops: Iterable[OpMetrics], **totals: object) -> bytes:
     """An unknown time is left out, which a reader of this format sees as 0."""
-    database = message_classes()["OpMetricsDb"](metrics_db=map(_op_fields, ops), **totals)
+    database = new_message("OpMetricsDb", metrics_db=map(_op_fields, ops), **totals)
     return bytes(database.SerializeToString())
 
 

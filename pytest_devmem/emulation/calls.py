@@ -7,7 +7,8 @@ import numpy
 
 from pytest_devmem import _native
 from pytest_devmem.dry_run.captures import Captures
-from pytest_devmem.dry_run.cupy.reads import Copies, zero
+from pytest_devmem.dry_run.cupy.reads import Copies
+from pytest_devmem.dry_run.reads import zero
 from pytest_devmem.emulation.device import LeftOut, Span
 from pytest_devmem.emulation.policy import Policy
 from pytest_devmem.tracking import scope

@@ -4,7 +4,8 @@ import ctypes
 from typing import final
 
 from pytest_devmem.dry_run.contents import LARGEST_UPLOAD
-from pytest_devmem.dry_run.cupy.reads import Copies, explaining_a_failure
+from pytest_devmem.dry_run.cupy.reads import Copies
+from pytest_devmem.dry_run.frames import explaining_a_failure
 from pytest_devmem.dry_run.memory import TORCH_ADDRESSES
 from pytest_devmem.emulation.device import Span, view
 from pytest_devmem.emulation.policy import Policy

@@ -16,7 +16,8 @@ from pytest_devmem.dry_run.cupy import cccl, kernels, loader, nvmath, runtime
 from pytest_devmem.dry_run.cupy.cufft import Cufft
 from pytest_devmem.dry_run.cupy.libraries import Libraries, Overrides
 from pytest_devmem.dry_run.cupy.reads import Copies
-from pytest_devmem.dry_run.cupy.standins import StandIn, ignore, refusal, replace_all
+from pytest_devmem.dry_run.cupy.standins import StandIn, ignore, replace_all
+from pytest_devmem.dry_run.refusals import refusal
 from pytest_devmem.tracking import scope
 from pytest_devmem.tracking.imports import is_loaded, when_imported
 from pytest_devmem.tracking.registry import registry

@@ -7,7 +7,8 @@ from typing import Any, final
 
 from pytest_devmem.dry_run.contents import Contents
 from pytest_devmem.dry_run.cupy.runtime import handles
-from pytest_devmem.dry_run.cupy.standins import expect, ignore, refusal
+from pytest_devmem.dry_run.cupy.standins import expect, ignore
+from pytest_devmem.dry_run.refusals import refusal
 from pytest_devmem.dry_run.workspaces import cufft
 from pytest_devmem.dry_run.workspaces.models import Workspace
 from pytest_devmem.tracking.imports import when_imported
@@ -15,16 +16,7 @@ from pytest_devmem.tracking.imports import when_imported
 CALLBACKS = "cupy.fft._callback"
 _DOUBLE_PLANS = (0x69, 0x6A, 0x6C)  # Z2Z, D2Z, Z2D
 _COMPLEX_PLANS = (0x29, 0x69)  # C2C, Z2Z
-# The complex type of the same precision, by cudaDataType. nvmath may name a real one.
-_COMPLEX_SIZES = {2: 4, 6: 4, 14: 4, 15: 4, 0: 8, 4: 8, 1: 16, 5: 16}
 _INVALID_SIZE = 8
-
-
-def xt_workspace(
-    batch: int, shape: Sequence[int], source: int, target: int, kind: int
-) -> Workspace:
-    """For a plan whose input, output and arithmetic each have a cudaDataType."""
-    return cufft.plan(batch, shape, _COMPLEX_SIZES.get(kind, 16), real=source != target)
 
 
 def _typed_workspace(batch: int, shape: Sequence[int], kind: int) -> Workspace:
@@ -100,4 +92,4 @@ class Cufft:
     def _plan_xt(self, plan: int, rank: int, shape: int, *rest: int) -> int:
         _, _, _, source, _, _, _, target, batch, result, kind = rest
         sizes = list((ctypes.c_longlong * rank).from_address(shape))
-        return self._size(xt_workspace, result, batch, sizes, source, target, kind)
+        return self._size(cufft.xt_plan, result, batch, sizes, source, target, kind)

@@ -6,12 +6,11 @@ goes back to being an ordinary read.
 
 import linecache
 import math
-import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 from pytest_devmem import _native
+from pytest_devmem.dry_run.frames import reading_frame, variables_of
 from pytest_devmem.tracking import scope
 from pytest_devmem.tracking.sites import here
 
@@ -44,13 +43,6 @@ _CHECKS: dict[tuple[str, str], dict[str, float]] = {
     ("cupyx.scipy.ndimage._filters_core", "_check_size_footprint_structure"): {".any()": True},
     ("cupy._math.misc", "_check_nan_inf"): {"cupy.isnan(x)": False, "cupy.isinf(x)": False},
 }
-
-
-def variables_of(frame: FrameType) -> dict[str, Any]:
-    variables = dict(frame.f_locals)
-    if sys.version_info < (3, 13):
-        frame.f_locals.clear()  # a snapshot, which would keep the arrays alive
-    return variables
 
 
 def _rejected_samples(frame: FrameType) -> int:
@@ -111,9 +103,7 @@ _COUNTS: dict[tuple[str, str], tuple[str, Callable[[FrameType], int | None]]] = 
 
 def known_answer() -> float | None:
     """The answer to the scalar read that is under way, if the code that reads is known."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("pytest_devmem."):
-        frame = frame.f_back
+    frame = reading_frame()
     key = (frame.f_globals.get("__name__", ""), frame.f_code.co_name) if frame else ("", "")
     if frame is None or (key not in _CHECKS and key not in _COUNTS):
         return None

@@ -11,11 +11,13 @@ import threading
 from types import SimpleNamespace
 from typing import Any, final
 
-from pytest_devmem.dry_run.cupy.cufft import Cufft, xt_workspace
+from pytest_devmem.dry_run.cupy.cufft import Cufft
 from pytest_devmem.dry_run.cupy.libraries import Overrides
 from pytest_devmem.dry_run.cupy.runtime import handles
-from pytest_devmem.dry_run.cupy.standins import StandIn, expect, ignore, refusal, replace_all
+from pytest_devmem.dry_run.cupy.standins import StandIn, expect, ignore, replace_all
+from pytest_devmem.dry_run.refusals import refusal
 from pytest_devmem.dry_run.workspaces import models
+from pytest_devmem.dry_run.workspaces.cufft import xt_plan
 from pytest_devmem.tracking import scope
 from pytest_devmem.tracking.imports import when_imported
 
@@ -30,14 +32,16 @@ SCALING_CODE = b"\0"  # stands for the compiled callback with which CuPy scales 
 def install(cufft: Cufft, overrides: Overrides) -> None:
     when_imported(_FFT, lambda: _patch_nvmath(cufft, overrides), first=True)
     when_imported(_CUPY_SIDE, _patch_cupy, first=True)
-    when_imported(_SCOPES, lambda: _refuse(_SCOPES, "ThreadLocalCudaScopes", _NoScopes))
+    when_imported(_SCOPES, lambda: _replace(_SCOPES, "ThreadLocalCudaScopes", _NoScopes))
     for library in _OTHER_LIBRARIES:
         module, name = f"nvmath.bindings.{library}", "create" + "_generator" * (library == "curand")
-        when_imported(module, functools.partial(_refuse, module, name, refusal(f"{module}.{name}")))
+        when_imported(
+            module, functools.partial(_replace, module, name, refusal(f"{module}.{name}"))
+        )
 
 
-def _refuse(module: str, name: str, refuser: object) -> None:
-    setattr(sys.modules[module], name, refuser)
+def _replace(module: str, name: str, stand_in: object) -> None:
+    setattr(sys.modules[module], name, stand_in)
 
 
 @final
@@ -74,7 +78,7 @@ class _Bindings:
 
     def xt_make_plan_many(self, plan: int, rank: int, shape: list[int], *rest: int) -> int:
         _, _, _, source, _, _, _, target, batch, kind = rest
-        self.thread.planned = workspace = xt_workspace(batch, shape, source, target, kind)
+        self.thread.planned = workspace = xt_plan(batch, shape, source, target, kind)
         return workspace.estimate
 
     def xt_exec(self, plan: int, source: int, target: int, direction: int) -> None:

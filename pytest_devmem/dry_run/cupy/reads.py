@@ -1,27 +1,24 @@
-"""Copies between simulated and real memory, and what a read of the former yields."""
+"""CuPy's copies between simulated and real memory."""
 
 import ctypes
-import sys
 import threading
 import weakref
-from types import FrameType
 from typing import Any
 
 from pytest_devmem import _native
-from pytest_devmem.dry_run.contents import Contents
 from pytest_devmem.dry_run.cupy.known_answers import known_answer
 from pytest_devmem.dry_run.memory import Memory
+from pytest_devmem.dry_run.reads import Reads, zero
 from pytest_devmem.model.caveats import Assumption
 from pytest_devmem.tracking import scope
 from pytest_devmem.tracking.sites import here
 
 
-class Copies:
+class Copies(Reads):
     """Copies and memsets. Of what goes to the device, only small uploads are remembered."""
 
     def __init__(self, memory: Memory) -> None:
-        self.memory = memory
-        self.contents = Contents()
+        super().__init__(memory)
         self._thread = threading.local()
         self._guess: tuple[weakref.ref[scope.Scope], int] | None = None  # the latest, and its site
 
@@ -67,20 +64,6 @@ class Copies:
         else:
             for row in range(rows):
                 ctypes.memmove(target + row * target_pitch, source + row * source_pitch, width)
-
-    def lend(self, address: int) -> None:
-        """A tensor now shares this block. PyTorch's kernels do not say what they write."""
-        self.contents.lend(address)
-
-    def unknown(self, source: int = 0) -> None:
-        """The host is about to see a value that no kernel has computed."""
-        __tracebackhide__ = True
-        if not explaining_a_failure():
-            scope.current().read_unknown(self._cause_of_doubt(source))
-
-    def _cause_of_doubt(self, source: int) -> str | None:
-        """Why the values are unknown, if that needs more than a dry run's usual words."""
-        return None
 
     def _download(self, target: int, source: int, size: int) -> None:
         data = self.contents.read(source, size) or self._answer(size)
@@ -138,40 +121,3 @@ class Copies:
 
         typed_get.__name__, typed_get.__doc__ = "get", get.__doc__
         array.get, array.__setitem__ = typed_get, masked_setitem
-
-
-def explaining_a_failure() -> bool:
-    """A failed assert prints its arrays. That read must not turn the failure into a skip."""
-    frame: FrameType | None = sys._getframe()
-    for _ in range(30):
-        if frame is None:
-            break
-        if frame.f_globals.get("__name__") in ("_pytest._io.saferepr", "unittest.util"):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def zero(address: int, size: int) -> None:
-    """Writing zeros to a 64 GiB download would take all the machine's memory."""
-    page = 1 << 16
-    start, end = -(-address // page) * page, (address + size) // page * page
-    if size > 1 << 20 and sys.platform == "linux" and _is_private(start, end):
-        dont_need = 4
-        libc = ctypes.CDLL(None)
-        if not libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), dont_need):
-            ctypes.memset(address, 0, start - address)
-            ctypes.memset(end, 0, address + size - end)
-            return
-    ctypes.memset(address, 0, size)
-
-
-def _is_private(start: int, end: int) -> bool:
-    """Only anonymous private pages read as zeros once they are dropped."""
-    with open("/proc/self/maps", encoding="utf-8", errors="replace") as maps:
-        for line in maps:
-            span, permissions, _, _, inode = line.split()[:5]
-            low, high = (int(part, 16) for part in span.split("-"))
-            if low < end and start < high and (permissions[3] != "p" or inode != "0"):
-                return False
-    return True

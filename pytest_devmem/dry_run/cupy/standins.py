@@ -6,8 +6,8 @@ from typing import Any
 
 from pytest_devmem import _native
 from pytest_devmem.backends.cupy.private import aim
+from pytest_devmem.dry_run.refusals import refusal
 from pytest_devmem.dry_run.workspaces.models import Workspace
-from pytest_devmem.tracking import scope
 
 StandIn = Callable[..., Any]
 
@@ -17,14 +17,6 @@ _KEPT = ("check_status", "get_build_version", "_is_cuda_python", "is_cuda_python
 
 def ignore(*args: object, **kwargs: object) -> None:
     pass
-
-
-def refusal(call: str) -> StandIn:
-    def refuse(*args: object, **kwargs: object) -> None:
-        __tracebackhide__ = True
-        raise scope.current().not_simulated(call)
-
-    return refuse
 
 
 def replace_all(

@@ -11,8 +11,8 @@ from pytest_devmem.core.errors import Unsupported
 from pytest_devmem.dry_run import free_memory
 from pytest_devmem.dry_run.captures import Captures
 from pytest_devmem.dry_run.cards import Card
-from pytest_devmem.dry_run.cupy.reads import Copies
-from pytest_devmem.dry_run.cupy.standins import refusal
+from pytest_devmem.dry_run.reads import Reads
+from pytest_devmem.dry_run.refusals import refusal
 from pytest_devmem.dry_run.torch.calls import Calls
 from pytest_devmem.tracking.imports import is_loaded, when_imported
 from pytest_devmem.tracking.registry import registry
@@ -38,26 +38,27 @@ def check_unused() -> None:
             raise Unsupported(_USED_TOO_EARLY)
 
 
-def attach(card: Card, total: int, copies: Copies, captures: Captures) -> None:
+def attach(card: Card, total: int, reads: Reads, captures: Captures) -> None:
     """Waits for PyTorch's import. `total` is the memory that each card reports."""
     calls = Calls()
-    when_imported("torch._C", functools.partial(_attach, calls, card, total, copies, captures))
+    when_imported("torch._C", functools.partial(_attach, calls, card, total, reads, captures))
     when_imported("torch", functools.partial(_finish, calls))
     early = is_loaded("torch") and not builds.why_not_traced()
     # PyTorch counts the GPUs only once, so a count from before now is there to stay.
-    if early and sys.modules["torch"]._C._cuda_getDeviceCount() != copies.memory.shared.gpus:
+    if early and sys.modules["torch"]._C._cuda_getDeviceCount() != reads.memory.shared.gpus:
         raise Unsupported(_USED_TOO_EARLY)
 
 
-def _attach(calls: Calls, card: Card, total: int, copies: Copies, captures: Captures) -> None:
+def _attach(calls: Calls, card: Card, total: int, reads: Reads, captures: Captures) -> None:
     if builds.why_not_traced():
         return
     # A run with no PyTorch is spared these imports.
-    from pytest_devmem.dry_run.torch import blas, compilers, device, libraries, reads, runtime
+    from pytest_devmem.dry_run.torch import blas, compilers, device, libraries, runtime
+    from pytest_devmem.dry_run.torch.reads import TensorCopies
 
     # PyTorch would store the compiler's made-up code, for a later run on a card to load.
     os.environ["USE_PYTORCH_KERNEL_CACHE"] = "0"
-    shared, cuda = copies.memory.shared, builds.cuda_release()
+    shared, cuda = reads.memory.shared, builds.cuda_release()
     calls.refuse(_NVIDIA)
     calls.keep(_TEXT_AND_VERSIONS)
     _native.add_runtime_stand_ins(shared, total)
@@ -65,12 +66,12 @@ def _attach(calls: Calls, card: Card, total: int, copies: Copies, captures: Capt
     runtime.install(calls, captures, cuda)
     blas.install(calls)
     libraries.install(calls, card)
-    calls.serve_methods(reads.TensorCopies(copies, captures))
+    calls.serve_methods(TensorCopies(reads, captures))
     compilers.install()
     free_memory.watch_torch()
     folder = os.path.join(os.path.dirname(sys.modules["torch._C"].__file__ or ""), "lib", "")
-    calls.functions.add(copies.lend)
-    _native.attach_to_torch(os.fsencode(folder), copies.lend)
+    calls.functions.add(reads.lend)
+    _native.attach_to_torch(os.fsencode(folder), reads.lend)
     when_imported("torch.cuda", functools.partial(_replace_nvml, shared.gpus), first=True)
 
 

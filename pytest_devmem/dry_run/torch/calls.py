@@ -7,18 +7,13 @@ from typing import NewType, final
 
 from pytest_devmem import _native
 from pytest_devmem._native import StandInKind
-from pytest_devmem.tracking import scope
+from pytest_devmem.dry_run.refusals import refuse
 
 # Marks a parameter as a C int or enum. A plain `int` is a pointer, a size or any other 64 bits.
 Int = NewType("Int", int)
 Served = Callable[..., int | None]
 
 _MOST_ARGUMENTS = 28
-
-
-def _refuse(name: str) -> None:
-    __tracebackhide__ = True
-    raise scope.current().not_simulated(name)
 
 
 def _add(
@@ -58,8 +53,8 @@ class Calls:
 
     def refuse(self, names: str) -> None:
         """The call fails, and the test is skipped with its name."""
-        _add(names, StandInKind.refuse, function=_refuse)
-        self.functions.add(_refuse)
+        _add(names, StandInKind.refuse, function=refuse)
+        self.functions.add(refuse)
 
     def keep(self, names: str) -> None:
         """NVIDIA's own function runs."""
@@ -67,11 +62,7 @@ class Calls:
 
     def succeed(self, names: str) -> None:
         """The call does nothing, and returns success."""
-        self.returns(names, 0)
-
-    def returns(self, names: str, value: int) -> None:
-        """The call does nothing, and returns `value`."""
-        _add(names, StandInKind.constant, value)
+        _add(names, StandInKind.constant)
 
     def writes(self, names: str, index: int, data: bytes) -> None:
         """The call copies `data` to the pointer in the argument at `index`."""

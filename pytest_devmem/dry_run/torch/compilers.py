@@ -5,14 +5,9 @@ from collections.abc import Callable
 from typing import Any, NoReturn, final
 
 from pytest_devmem._native import Role
-from pytest_devmem.tracking import scope
+from pytest_devmem.dry_run.refusals import refusal, refuse
 from pytest_devmem.tracking.imports import when_imported
 from pytest_devmem.tracking.sites import add_source, package_folder
-
-
-def _refuse(what: str) -> NoReturn:
-    __tracebackhide__ = True
-    raise scope.current().not_simulated(what)
 
 
 @final
@@ -26,14 +21,14 @@ class _Absent:
         __tracebackhide__ = True
         if name.startswith("__"):
             raise AttributeError(name)
-        _refuse(f"{self._what}.{name}")
+        refuse(f"{self._what}.{name}")
 
 
 def _launch(self: object, *args: Any, **kwargs: Any) -> _Absent:
     """A Triton kernel allocates nothing, and like PyTorch's own it computes nothing."""
     __tracebackhide__ = True
     if any(getattr(each, "is_cpu", False) for each in (*args, *kwargs.values())):
-        _refuse("a Triton kernel on host memory")
+        refuse("a Triton kernel on host memory")
     return _Absent("Triton's CompiledKernel")
 
 
@@ -44,7 +39,7 @@ def _patch_launches(jit: Any) -> None:
 
 def _patch_driver(driver: Any) -> None:
     driver.CudaUtils = lambda: _Absent("Triton's driver")
-    driver.CudaDriver.get_empty_cache_for_benchmark = lambda self: _refuse("Triton's autotuning")
+    driver.CudaDriver.get_empty_cache_for_benchmark = refusal("Triton's autotuning")
 
 
 def _patch_inductor(scheduler: Any) -> None:
@@ -53,7 +48,7 @@ def _patch_inductor(scheduler: Any) -> None:
 
     def create_host_backend(self: object, device: Any) -> Any:
         if device.type == "cuda":
-            _refuse("torch.compile for CUDA tensors")
+            refuse("torch.compile for CUDA tensors")
         return create_backend(self, device)
 
     scheduler.Scheduler.create_backend = create_host_backend

@@ -2,11 +2,9 @@
 
 import re
 import struct
-import sys
-from types import FrameType
 
 from pytest_devmem import _native
-from pytest_devmem.dry_run.cupy.known_answers import variables_of
+from pytest_devmem.dry_run.frames import reading_frame, variables_of
 from pytest_devmem.model.caveats import Assumption
 from pytest_devmem.model.locations import ArrayType
 from pytest_devmem.tracking import scope
@@ -60,9 +58,7 @@ def _asks_about_consecutive_positions() -> bool:
 
     It is, if the model has numbered the positions itself and nothing has changed them since.
     """
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("pytest_devmem."):
-        frame = frame.f_back
+    frame = reading_frame()
     if not frame or frame.f_code.co_name != "find_packed_sequence_indices":
         return False
     reading = here().text

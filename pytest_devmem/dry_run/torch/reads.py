@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from pytest_devmem import _native
 from pytest_devmem.core.errors import EndlessRead
 from pytest_devmem.dry_run.captures import Captures
-from pytest_devmem.dry_run.cupy.reads import Copies, zero
+from pytest_devmem.dry_run.reads import Reads, zero
 from pytest_devmem.dry_run.torch import known_answers
 from pytest_devmem.dry_run.torch.calls import Int
 from pytest_devmem.model.caveats import Doubt
@@ -43,13 +43,13 @@ def _stop_backward(current: Scope) -> None:
 class TensorCopies:
     """Each public method stands in for the C function of that name."""
 
-    def __init__(self, copies: Copies, captures: Captures) -> None:
-        self._copies, self._captures = copies, captures
+    def __init__(self, reads: Reads, captures: Captures) -> None:
+        self._reads, self._captures = reads, captures
         self._branches: WeakKeyDictionary[Scope, Counter[Location]] = WeakKeyDictionary()
 
     def cudaMemcpy(self, target: int, source: int, size: int) -> None:
         __tracebackhide__ = True
-        on_device = self._copies.memory.on_device
+        on_device = self._reads.memory.on_device
         # What goes to the device is unknown there, in PyTorch's memory and in what it shares.
         if not size or on_device(target):
             return
@@ -68,7 +68,7 @@ class TensorCopies:
         known = known_answers.answer(callers, source, size)
         if known is None:
             _stop_backward(current)
-            self._copies.unknown(source)
+            self._reads.unknown(source)
             if "is_nonzero" in callers:
                 self._limit_branches(current)
         zero(target, size)

@@ -16,6 +16,8 @@ _LARGEST_RADIX_SEEN = 13  # in a figure from a card
 _WORST_CASE, _WORST_SMOOTH_CASE = 8, 2  # complex items a point
 _TABLES = 1 << 20  # No figure rules out a fixed cost, which would dwarf a small plan's data.
 _ONE_KERNEL = 32 << 10  # the bytes of the longest transform that cuFFT can do with no work area
+# The complex type of the same precision, by cudaDataType. nvmath may name a real one.
+_COMPLEX_SIZES = {2: 4, 6: 4, 14: 4, 15: 4, 0: 8, 4: 8, 1: 16, 5: 16}
 
 
 def plan(batch: int, shape: Sequence[int], complex_size: int, real: bool) -> Workspace:
@@ -27,6 +29,11 @@ def plan(batch: int, shape: Sequence[int], complex_size: int, real: bool) -> Wor
     # A batch of short lines needs almost nothing. One line's worth is left to carry the bounds.
     lines = 1 if not real and _fits_one_kernel(shape, complex_size) else batch
     return Workspace(lines * _items(shape, real) * complex_size, 0, high, "cuFFT")
+
+
+def xt_plan(batch: int, shape: Sequence[int], source: int, target: int, kind: int) -> Workspace:
+    """For a plan whose input, output and arithmetic each have a cudaDataType."""
+    return plan(batch, shape, _COMPLEX_SIZES.get(kind, 16), real=source != target)
 
 
 def _fits_one_kernel(shape: Sequence[int], complex_size: int) -> bool:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, final
 
 import numpy
 
-from pytest_devmem.dry_run.cupy.standins import StandIn, ignore, refusal
+from pytest_devmem.dry_run.cupy.standins import StandIn, ignore
+from pytest_devmem.dry_run.refusals import refusal
 from pytest_devmem.emulation.libraries.c_calls import mangled, raise_deferred, redirect
 from pytest_devmem.emulation.libraries.operands import Array, DType, strided, vector
 from pytest_devmem.emulation.libraries.runner import Runner

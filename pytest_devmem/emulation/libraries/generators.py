@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, final
 import numpy
 from numpy.random import Generator
 
-from pytest_devmem.dry_run.cupy.standins import StandIn, refusal
+from pytest_devmem.dry_run.cupy.standins import StandIn
+from pytest_devmem.dry_run.refusals import refusal
 from pytest_devmem.emulation.device import view
 from pytest_devmem.emulation.libraries.c_calls import mangled, raise_deferred, redirect
 from pytest_devmem.emulation.libraries.operands import Array, not_simulated, vector

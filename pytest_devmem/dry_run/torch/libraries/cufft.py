@@ -3,16 +3,16 @@
 import ctypes
 import struct
 
-from pytest_devmem.dry_run.cupy.cufft import xt_workspace
 from pytest_devmem.dry_run.torch.calls import Calls, set_word
 from pytest_devmem.dry_run.torch.libraries.sizes import for_plan, size_query
+from pytest_devmem.dry_run.workspaces.cufft import xt_plan
 
 
 def _make_plan(
     rank: int, shape: int, source: int, target: int, batch: int, size: int, kind: int
 ) -> None:
     lengths = list((ctypes.c_int64 * rank).from_address(shape))
-    set_word(size, for_plan(xt_workspace(batch, lengths, source, target, kind)))
+    set_word(size, for_plan(xt_plan(batch, lengths, source, target, kind)))
 
 
 def install(calls: Calls) -> None:

@@ -129,7 +129,8 @@ class Launcher:
         if not self._policy.readable(table):
             return []
         with _native.Untracked():
-            size = min(table.size, _native.gpu_array_bytes(table.address) or table.size)
+            array = _native.gpu_array_at(table.address)
+            size = min(table.size, math.prod(array.dims) * array.itemsize if array else table.size)
             words = view(table.address, [size // _WORD], numpy.uint64)
             if words.size > _FEW_WORDS:
                 spans = sorted((e.start, e.start + e.size) for e in self._memory.allocations())

@@ -21,12 +21,13 @@ MiB, GiB = 2**20, 2**30
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 KERNEL = 'extern "C" __global__ void twice(const float* x, float* y) { y[0] = 2 * x[0]; }'
+POKE = "__device__ void poke(size_t at) { *(float*) at = 0; }"
 
 
 @pytest.fixture
 def measure(cp, dm):
     def measure(code):
-        names = {"cp": cp, "np": np, "KERNEL": KERNEL, "x": cp.ones((256, 256), "f4")}
+        names = {"cp": cp, "np": np, "KERNEL": KERNEL, "POKE": POKE, "x": cp.ones((256, 256), "f4")}
         for name in ("ndimage", "signal", "fft", "interpolate", "sparse"):
             names[name] = importlib.import_module(f"cupyx.scipy.{name}")
         names["cublas"] = importlib.import_module("cupy.cublas")
@@ -138,6 +139,17 @@ def test_an_unknown_call_is_named_and_gives_no_zero(measure, code, call):
         measure(code)
 
 
+def test_a_kernel_has_the_default_attributes_unless_its_source_sets_them(cp):
+    plain = cp.RawKernel(KERNEL, "twice")
+    assert (plain.max_threads_per_block, plain.shared_size_bytes) == (1024, 0)
+    bounded = cp.RawKernel(KERNEL.replace("void", "void __launch_bounds__(64)"), "twice")
+    sharing = cp.RawKernel(KERNEL.replace("{", "{ __shared__ int s[9];"), "twice")
+    assert (sharing.max_threads_per_block, bounded.shared_size_bytes) == (1024, 0)
+    for attribute, kernel in enumerate((bounded, sharing)):  # as the driver numbers them
+        with pytest.raises(NotSimulated, match="this kernel's attribute"):
+            cp.cuda.driver.funcGetAttribute(attribute, kernel.kernel.ptr)
+
+
 def test_a_loop_that_waits_on_a_value_is_stopped(measure):
     with pytest.raises(EndlessRead):
         measure("while True:\n try:\n  if x.sum() > 0: break\n except Exception: pass")
@@ -171,6 +183,7 @@ def test_small_uploads_read_back(cp, dm):
         "cp.RawKernel(KERNEL, 'twice')((1,), (1,), (x, k))",
         "cp.RawKernel(KERNEL, 'twice')((1,), (1,), (k, x))",
         "cp.ElementwiseKernel('raw T a', 'T b', 'b = 0', 'k')(k, x)",
+        "cp.ElementwiseKernel('uint64 at', 'T b', 'poke(at)', 'k', preamble=POKE)(k.data.ptr, x)",
         "cp.random.default_rng(0).random(dtype='f4', out=k)",
         "cublas.scal(2.0, k)",
         "del k; k = cp.empty(3, 'f4')",

@@ -12,7 +12,7 @@ from pytest_devmem.dry_run.cupy.arguments import checking_module_type
 from pytest_devmem.dry_run.cupy.driver_errors import driver_error
 from pytest_devmem.dry_run.cupy.reads import Copies
 from pytest_devmem.dry_run.cupy.runtime import handles
-from pytest_devmem.dry_run.cupy.signatures import Signature, read_launch_bound, read_signature
+from pytest_devmem.dry_run.cupy.signatures import Signature, read_signature
 from pytest_devmem.tracking import scope
 
 IGNORED = "ctxSetCurrent ctxDestroy devicePrimaryCtxRelease linkDestroy".split()
@@ -99,7 +99,6 @@ class Driver:
 
 class _Kernel(NamedTuple):
     source: str  # empty if the module came as a file
-    name: str
     signature: Signature
 
 
@@ -131,12 +130,13 @@ class DryDriver(Driver):
         return module
 
     def _attribute(self, function: int, attribute: int) -> int | None:
-        source, name, _ = self._kernels[function]
-        if attribute == Attribute.max_threads_per_block:
-            return read_launch_bound(source, name)
-        if not source or "__shared__" in source:
+        """These are the defaults. Only a compiler can tell what a source makes of them."""
+        source = self._kernels[function].source
+        of_threads = attribute == Attribute.max_threads_per_block
+        if not source or ("__launch_bounds__" if of_threads else "__shared__") in source:
             return None
         return {
+            Attribute.max_threads_per_block.value: self._card.attributes()["MaxThreadsPerBlock"],
             Attribute.shared_size_bytes.value: 0,
             Attribute.max_dynamic_shared_size_bytes.value: self._shared_bytes_per_block,
         }.get(attribute)
@@ -151,7 +151,7 @@ class DryDriver(Driver):
 
     def moduleGetFunction(self, module: int, funcname: str) -> int:
         function, source = next(handles), self._sources.get(module, "")
-        self._kernels[function] = _Kernel(source, funcname, read_signature(source, funcname))
+        self._kernels[function] = _Kernel(source, read_signature(source, funcname))
         return function
 
     def moduleGetGlobal(self, module: int, varname: str) -> int:

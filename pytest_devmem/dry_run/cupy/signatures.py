@@ -3,11 +3,10 @@
 import re
 from typing import NamedTuple
 
-_MOST_THREADS = 1024
 _COMMENTS = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
 _TEMPLATE_ARGUMENTS = re.compile(r"<[^<>]*>")
 _WIDE = re.compile(r"\b(long long|size_t|u?int64_t|u?intptr_t|ptrdiff_t)\b")
-_DIRECTIVES = re.compile(r"^[ \t]*#(?:.*\\\n)*.*", re.MULTILINE)
+_POINTER_CAST = re.compile(r"reinterpret_cast|\*\s*\)\s*[\w(]")
 
 
 class Signature(NamedTuple):
@@ -36,29 +35,7 @@ def read_signature(source: str, name: str) -> Signature:
         read_only = "const" in parameter.split() and ("_raw_" in parameter or "*" in parameter)
         if not read_only and ("CArray" in parameter or "*" in parameter):
             written.append(index)
-    anywhere = not generated or bool(_casts_addresses(source, name))
+    # A pointer can also be made from a number, in the kernel or in any function that it calls.
+    anywhere = not generated or bool(_POINTER_CAST.search(source) and _WIDE.search(source))
     count = 0 if text.strip() in ("", "void") else text.count(",") + 1
     return Signature(tuple(written), anywhere, count)
-
-
-def _casts_addresses(source: str, name: str) -> object:
-    body = source[source.rfind(name) :]
-    return re.search(r"reinterpret_cast|\*\s*\)\s*[\w(]", body) and _WIDE.search(source)
-
-
-def read_launch_bound(source: str, name: str) -> int | None:
-    """The most threads in a block that the source allows. None if only a compiler can tell."""
-    text = _COMMENTS.sub("", source)
-    if "__launch_bounds__" not in text:
-        return _MOST_THREADS if source else None
-    if any(re.match(r"\s*#\s*if|.*__launch_bounds__", d, re.S) for d in _DIRECTIVES.findall(text)):
-        return None
-    plain_name = re.escape(name.partition("<")[0].rpartition(":")[2])
-    declarations = re.split(r"[;{}]", _DIRECTIVES.sub("", text))
-    heads = [d for d in declarations if re.search(rf"__global__.*\b{plain_name}\s*\(", d, re.S)]
-    if len(heads) != 1:
-        return None
-    if "__launch_bounds__" not in heads[0]:
-        return _MOST_THREADS
-    bound = re.search(r"__launch_bounds__\s*\(\s*([1-9]\d*)\s*[,)]", heads[0])
-    return min(int(bound[1]), _MOST_THREADS) if bound else None

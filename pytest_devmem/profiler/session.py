@@ -12,7 +12,7 @@ from pytest_devmem.profiler.profile import Profile, Uploads
 from pytest_devmem.profiler.programs import Programs
 from pytest_devmem.profiler.recording import Recording
 from pytest_devmem.profiler.timing import DeviceTimes, timer
-from pytest_devmem.tracking import runtime
+from pytest_devmem.tracking import op_hooks, runtime
 from pytest_devmem.tracking.backend import Program
 from pytest_devmem.tracking.registry import registry
 from pytest_devmem.tracking.window import Window
@@ -40,7 +40,9 @@ class DeviceProfilerSession:
         """`devices` is one device or several, by default all. `trace_host` adds or drops CPU:0.
 
         Past `max_events` ops or memory events the timeline is thinned; totals stay exact.
+        Raises Unsupported if op hooks are turned off.
         """
+        op_hooks.require("the profiler")
         ensure_tracking()
         if devices is None:
             names = set(NAMES)

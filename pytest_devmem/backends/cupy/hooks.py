@@ -10,6 +10,7 @@ from cupy._core import _gufuncs, _reduction, fusion, new_fusion
 from pytest_devmem import _native
 from pytest_devmem._native import Category, Cost, OpSpec, Role
 from pytest_devmem.backends import ops
+from pytest_devmem.tracking import op_hooks
 from pytest_devmem.tracking.imports import when_imported
 from pytest_devmem.tracking.sites import add_source, package_folder
 
@@ -31,7 +32,11 @@ def install() -> None:
         add_source(os.path.join(folder, path), Role.library, category)
     for package in ("cupyx", "cupy_backends", "nvmath"):
         add_source(os.path.join(os.path.dirname(folder), package, ""), Role.library)
+    if op_hooks.enabled():
+        _hook_ops()
 
+
+def _hook_ops() -> None:
     def calls(
         kind: type, category: Category, cost: Cost, *, name: str = "name", inputs: int = -1
     ) -> None:

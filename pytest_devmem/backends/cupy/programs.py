@@ -15,7 +15,7 @@ from pytest_devmem import _native
 from pytest_devmem._native import Category, Cost, OpSpec
 from pytest_devmem.backends.cupy import private
 from pytest_devmem.backends.cupy.plan_caches import work_areas
-from pytest_devmem.tracking import scope
+from pytest_devmem.tracking import op_hooks, scope
 from pytest_devmem.tracking.backend import Program
 from pytest_devmem.tracking.imports import when_imported
 from pytest_devmem.tracking.registry import registry
@@ -54,8 +54,9 @@ def watch() -> None:
     for name in ("compile_using_nvrtc", "_compile_using_nvrtc_no_warning", "compile_using_nvcc"):
         if hasattr(compiler, name):
             setattr(compiler, name, _noting_a_compile(getattr(compiler, name)))
-    when_imported(_CUFFT, _hook_plans)
-    when_imported(_NVMATH, _hook_nvmath_plans)
+    if op_hooks.enabled():
+        when_imported(_CUFFT, _hook_plans)
+        when_imported(_NVMATH, _hook_nvmath_plans)
 
 
 def note_compilation() -> None:

@@ -4,6 +4,7 @@ import operator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeVar, final
 
+from pytest_devmem.api.blame import blame
 from pytest_devmem.api.settling import Policy
 from pytest_devmem.judging.budgets import judge_each
 from pytest_devmem.model.budgets import Budget, Verdict
@@ -102,7 +103,8 @@ class WindowHandle(_Handle[Measurement]):
         # An exception's traceback keeps everything alive, so leaks cannot be judged then.
         if budget is None or budget.opts_out or (is_leak and not clean):
             return []
-        return [self._policy.with_advice(each, profile) for each in judge_each(budget, result)]
+        verdicts = blame(judge_each(budget, result), window)
+        return [self._policy.with_advice(verdict, profile) for verdict in verdicts]
 
     def already_breached(self) -> bool:
         """True if the block is over its limit, though it has not ended. Only a leak can shrink."""

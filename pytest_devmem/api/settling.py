@@ -45,6 +45,8 @@ class Policy(NamedTuple):
     def with_advice(self, verdict: Verdict, profile: "Profile | None") -> Verdict:
         if verdict.budget.kind != "max_peak" or not verdict.over_limit:
             return verdict
+        if self.advise and profile is None:
+            return verdict._replace(advice="no advice: a test's setup is not profiled")
         if profile is None or not self.advise:
             hint = "--devmem-advise says what to change"
             return verdict._replace(advice=hint if self.in_test else "")

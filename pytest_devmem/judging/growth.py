@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from pytest_devmem.judging import messages
 from pytest_devmem.judging.budgets import explained, heed_unseen, judge
+from pytest_devmem.judging.causes import with_causes
 from pytest_devmem.judging.decision import bounds, decide
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.measurement import Figure, Leak, Measurement, Site
@@ -108,4 +109,4 @@ def judge_repeats(
     ]
     figure = Figure(grown, 0, None) if measurement.doubt else Figure.exactly(grown)
     verdict = judge(Budget("no_growth", 0), measurement, device, figure)
-    return verdict._replace(text="\n".join(lines))
+    return with_causes(verdict._replace(text="\n".join(lines)))

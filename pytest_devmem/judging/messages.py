@@ -27,8 +27,9 @@ def failure(verdict: Verdict) -> str:
     budget, device = verdict.budget, verdict.device
     if verdict.unmeasured:
         return f"{budget.kind} on {device} is unmeasured: {verdict.unmeasured}"
-    lines = [verdict.text] if verdict.text else [_headline(verdict), *_evidence(verdict)]
-    lines += verdict.causes
+    lines = verdict.text.split("\n") if verdict.text else [_headline(verdict), *_evidence(verdict)]
+    # Summaries, such as JUnit's message, keep only a failure's first lines.
+    lines[1:1] = [f"cause: {cause}" for cause in verdict.causes]
     lines += [printable(str(assumption)) for assumption in verdict.measurement.assumptions]
     if doubt := verdict.measurement.doubt:
         lines.append(printable(f"{doubt}; what came later is not certain"))

@@ -114,6 +114,7 @@ class ThreadUsage(NamedTuple):
     older: bool  # It was running when the window opened.
     bytes: int
     sites: tuple[Site, ...]
+    left_by: str = ""  # the node id of the earlier test during which it was started
 
 
 class Usage(NamedTuple):
@@ -157,6 +158,14 @@ class Usage(NamedTuple):
 IDLE = Usage(CPU)
 
 
+class Cache(NamedTuple):
+    """A cache that holds part of a leak."""
+
+    name: str
+    bytes: int
+    certain: bool  # It is a memoizing function's. Otherwise only a name suggests a cache.
+
+
 class Leak(NamedTuple):
     """What a window left behind on one device after a collection."""
 
@@ -164,6 +173,7 @@ class Leak(NamedTuple):
     size: Figure
     sites: tuple[Site, ...] = ()
     cached: tuple[tuple[str, int], ...] = ()  # label and bytes of caches that do not count
+    in_caches: tuple[Cache, ...] = ()  # the program's own, which do count; largest first
 
 
 @final

@@ -1,5 +1,6 @@
 """One run of one test: its scope, its windows from setup to teardown, and their verdicts."""
 
+import functools
 import gc
 import inspect
 import sys
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, final
 import pytest
 
 from pytest_devmem import _native
+from pytest_devmem.api.blame import blame
 from pytest_devmem.api.handles import start_profile
 from pytest_devmem.api.settling import Policy
 from pytest_devmem.judging.budgets import judge
@@ -20,7 +22,7 @@ from pytest_devmem.model.devices import AbsentDevice
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import Measurement
 from pytest_devmem.model.results import Stop, TestResult
-from pytest_devmem.plugin import marker_names, markers, stops
+from pytest_devmem.plugin import marker_names, markers, stops, thread_origins
 from pytest_devmem.plugin.internals import skip_at_test
 from pytest_devmem.plugin.options import Options
 from pytest_devmem.plugin.outcomes import SetupError
@@ -78,19 +80,22 @@ class Attempt:
     def __init__(self, item: pytest.Item, options: Options) -> None:
         self.item, self._options, self.code = item, options, _TestCode(item)
         self.verdicts: list[Verdict] = []  # of markers
-        self._cache_drops: list[Callable[[], None]] = []
+        self._at_end: list[Callable[[], None]] = []
         self.measured = options.measures_all
         self.uses_fixture = "devmem" in getattr(item, "fixturenames", ())
         self.scope = scope.Scope(trusted=options.trust_estimates, test=self.code)
         if options.dry_run:
             self.scope.doubt_listeners.append(self._note_doubt)
+        self._threads = thread_origins.of(item.config)
+        self.scope.threads_left_by = self._threads.note("")
         scope.enter(self.scope)
 
     def end(self) -> None:
         if self.window or self.setup_window:
             self.abandon()
-        while self._cache_drops:
-            self._cache_drops.pop()()
+        while self._at_end:
+            self._at_end.pop()()
+        self._threads.note(self.item.nodeid)
         self.scope.doubt_listeners.clear()
         scope.leave(self.scope)
 
@@ -186,7 +191,7 @@ class Attempt:
 
     def mark_caches(self) -> None:
         """What the libraries cache from now on is dropped when the attempt ends."""
-        self._cache_drops += filter(None, (backend.mark_caches() for backend in registry.active))
+        self._at_end += filter(None, (backend.mark_caches() for backend in registry.active))
 
     def open(self) -> None:
         options = self._options
@@ -203,25 +208,38 @@ class Attempt:
 
     def close(self, *, failed: bool) -> Measurement:
         """Ends the call phase and judges the markers."""
-        window, outer, self.window, self.setup_window = self.window, self.setup_window, None, None
+        window, outer, self.window = self.window, self.setup_window, None
         assert window is not None
         if self._session:
             self.profile, self._session = self._session.collect_data(), None
         device = self._options.device and self._default_device()
+        if self._options.compare:
+            self._offer_blame(window)
         if not self.declared:
             return window.close(device)
         # A failure's traceback keeps everything alive, so its leaks are not judged.
         declared = [d for d in self.declared if not (failed and d.budget.kind == "max_leak")]
         leaky = {d.include_setup for d in declared if d.budget.kind == "max_leak"}
         call = window.close(device, leaks=False in leaky if outer else bool(leaky))
-        whole = outer.close(device, leaks=True in leaky) if outer else call
+        chosen = markers.winners(declared, call)
+        own = [judge(d.budget, call, name) for d, name in chosen if not (outer and d.include_setup)]
+        # This may run a collection, which the outer window sees only while it is open.
+        self.verdicts += [self.policy.with_advice(v, self.profile) for v in blame(own, window)]
         if outer:
+            self.setup_window = None
+            whole = outer.close(device, leaks=True in leaky)
             self.scope.windows.append(whole)
-        for declaration, name in markers.winners(declared, call):
-            verdict = judge(declaration.budget, whole if declaration.include_setup else call, name)
-            profile = None if declaration.include_setup and outer else self.profile
-            self.verdicts.append(self.policy.with_advice(verdict, profile))
+            wider = [judge(d.budget, whole, name) for d, name in chosen if d.include_setup]
+            self.verdicts += [self.policy.with_advice(v, None) for v in blame(wider, outer)]
         return call
+
+    def _offer_blame(self, window: Window) -> None:
+        """The comparison with the baseline comes next, and may find that the peak has grown."""
+        from pytest_devmem.plugin.baselines import BLAME
+
+        stash = self.item.stash
+        stash[BLAME] = functools.partial(blame, window=window)
+        self._at_end.append(lambda: stash.__delitem__(BLAME))
 
     def close_setup(self) -> None:
         """Judges the budgets that include the setup, in a test that a read has stopped there."""

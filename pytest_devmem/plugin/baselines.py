@@ -1,6 +1,6 @@
 """`--devmem-save` and `--devmem-compare` over a session."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, final
 
 import pytest
@@ -25,6 +25,8 @@ from pytest_devmem.storage import baseline
 from pytest_devmem.storage.files import check_writable
 from pytest_devmem.tracking import environment, runtime
 
+# Adds the causes to verdicts on the call phase that has just ended.
+BLAME = pytest.StashKey[Callable[[Sequence[Verdict]], list[Verdict]]]()
 _RECORD_IT = "if that is intended, record it with --devmem-save"
 _OUTCOMES = {"grew": "exceeded", "same": "held", "improved": "held"}
 
@@ -92,6 +94,7 @@ class Baselines:
             budget, unknown = Budget("baseline", None), Figure(0, 0, None)
             device, reason = measurement.device, found.reason or ""
             verdicts = [Verdict(budget, device, unknown, "undecided", measurement, reason)]
+        verdicts = item.stash[BLAME](verdicts)
         budgets = (*result.budgets, *budget_results(verdicts))
         return replace(result, baseline=found, budgets=budgets), [v for v in verdicts if v.fails]
 

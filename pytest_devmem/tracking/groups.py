@@ -96,7 +96,7 @@ def threads_of(
             by_thread[row.thread].append(row)
     if not by_thread:
         return ()
-    names = older | thread_names()
+    names, left_by = older | thread_names(), scope.current().threads_left_by
     threads = (
         ThreadUsage(
             native_id,
@@ -104,6 +104,7 @@ def threads_of(
             native_id in older,
             sum(row.bytes for row in own),
             sites_of(own, stacks=stacks),
+            left_by.get(native_id, "") if native_id in older else "",
         )
         for native_id, own in by_thread.items()
     )

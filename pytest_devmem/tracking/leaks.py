@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 
 from pytest_devmem import _native
 from pytest_devmem.model.devices import NAMES
-from pytest_devmem.model.measurement import Figure, Leak
+from pytest_devmem.model.measurement import Cache, Figure, Leak
 from pytest_devmem.tracking.groups import leaked_sites
-from pytest_devmem.tracking.holders import find_holders
+from pytest_devmem.tracking.holders import Holder, find_holders
 from pytest_devmem.tracking.registry import registry
 
 
@@ -35,7 +35,7 @@ def find_leaks(window: _native.Window, *, explain: bool = True) -> tuple[Leak, .
 def _leak(
     device: str,
     rows: list[_native.LiveRow],
-    holders: dict[int, str],
+    holders: dict[int, Holder],
     caches: Counter[str],
     stacks: bool,
 ) -> Leak:
@@ -44,4 +44,14 @@ def _leak(
         sum(row.size.low for row in rows),
         sum(row.size.high for row in rows),
     )
-    return Leak(device, size, leaked_sites(rows, holders, stacks=stacks), tuple(caches.items()))
+    texts = {address: holder.text for address, holder in holders.items()}
+    sites = leaked_sites(rows, texts, stacks=stacks)
+    return Leak(device, size, sites, tuple(caches.items()), _in_caches(rows, holders))
+
+
+def _in_caches(rows: list[_native.LiveRow], holders: dict[int, Holder]) -> tuple[Cache, ...]:
+    sizes = Counter[Holder]()
+    for row in rows:
+        if (holder := holders.get(row.address)) and holder.may_be_cache:
+            sizes[holder] += row.size.bytes
+    return tuple(Cache(holder.name, size, holder.memoizes) for holder, size in sizes.most_common())

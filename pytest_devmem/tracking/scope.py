@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import NamedTuple, Protocol, final
 
@@ -60,6 +60,7 @@ class Scope:
     computed = Computed()
     # While sizes are being tried, an overflow by an estimate goes here and is no doubt.
     overflows: list[Doubt] | None = None
+    threads_left_by: Mapping[int | None, str] = {}  # the earlier test of each thread, by native id
     _devices = 0  # The ledger holds this mask while the scope is current.
     _windows_open = 0
 
@@ -119,18 +120,23 @@ class Scope:
         for listener in list(self.doubt_listeners):
             listener(doubt)
 
-    def meet(self, doubt: Doubt) -> None:
+    def meet(self, doubt: Doubt, *, awaited: bool = False) -> None:
         """The running code is about to use a made-up value. This stops it, where that is safe.
 
-        Only the test's own thread is stopped. Another could leave the test waiting for it.
+        Stopping another thread than the test's could leave the test waiting for it. So that is
+        done only if it is `awaited`, which means that its exception is passed on to the test.
         """
         __tracebackhide__ = True
         self.add_doubt(doubt)
-        if self.stop_at_read and not self.trusted and threading.get_ident() == self.thread:
+        safe = awaited or threading.get_ident() == self.thread
+        if self.stop_at_read and not self.trusted and safe:
             raise self.stop_at_read(doubt)
 
-    def read_unknown(self, cause: str | None = None) -> None:
-        """The host is about to see a value that no kernel computed. If we return, it sees zeros."""
+    def read_unknown(self, cause: str | None = None, *, patience: int | None = None) -> None:
+        """The host is about to see a value that no kernel computed. If we return, it sees zeros.
+
+        `patience` lowers the number of reads that its line may make, for a loop that is slow.
+        """
         __tracebackhide__ = True
         if cause is None:
             op = sites.op_name(_native.current_op())
@@ -139,7 +145,7 @@ class Scope:
         doubt = self.doubt_here(cause)
         self.meet(doubt)
         count = self._reads[doubt.where] = self._reads.get(doubt.where, 0) + 1
-        if count > (_TRUSTING_PATIENCE if self.trusted else _PATIENCE):
+        if count > (patience or (_TRUSTING_PATIENCE if self.trusted else _PATIENCE)):
             raise EndlessRead(
                 f"stopped a loop at {doubt.where}: it waits on values, and reads only zeros"
             )

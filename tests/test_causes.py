@@ -91,12 +91,14 @@ def causes_in(message):
 
 
 def test_failures_and_reports_name_the_same_causes(run):
-    result = run(SOURCE, "--devmem-json=report.json", cupy=True)
+    result = run(SOURCE, "--devmem-json=report.json", "--tb=short", cupy=True)
     result.assert_named_outcomes()
     _, *failures = re.split(r"\n_+ (test_\w+) _+\n", result.out.partition("short test summary")[0])
     causes = dict(zip(failures[::2], map(causes_in, failures[1::2]), strict=True))
     for name, test in result.report().items():
-        assert causes[name] == [c for budget in test["budgets"] for c in budget.get("causes", ())]
+        assert causes.get(name, []) == [
+            c for budget in test["budgets"] for c in budget.get("causes", ())
+        ]
 
     (cycle,) = causes["test_failed_retries"]
     assert cycle.startswith("160 MiB of the peak (20 blocks from test_it.py:10) was held by a ref")

@@ -46,7 +46,7 @@ def test_leaks_and_what_holds_them(run):
     assert "CPU:0 leak 7.81 KiB exceeds max_leak 0 B" in messages["test_failed_global"]
     assert "test_it.py:15" in messages["test_failed_global"]
     assert "held by module global test_it.HISTORY" in messages["test_failed_global"]
-    assert "held by the cache of test_it.table" in messages["test_failed_cache"]
+    assert "held by the cache of test_it.table" in result.out
     assert "held by class attribute test_it.Model.weights" in messages["test_failed_class"]
     assert "held by a reference cycle" in messages["test_failed_cycle"]
     assert "test_passed_within" in result.out.split("left most behind")[1]

@@ -6,7 +6,7 @@ from typing import Any
 
 from pytest_devmem import _native
 from pytest_devmem.judging import guesses
-from pytest_devmem.tracking import cuda_errors, scope
+from pytest_devmem.tracking import cuda_errors, refusals, scope
 from pytest_devmem.tracking.window import guess_of
 
 _ROUNDING = 32 << 20  # A pool may ask the card for this much more than the request.
@@ -25,7 +25,7 @@ def watch(card: _native.SharedCard, capacity: int | None, total: int) -> None:
         if limits and card.used(gpu) + request.size.bytes + _ROUNDING > min(limits):
             _judge(request, gpu, min(limits))
 
-    _native.on_refusal(refused)
+    refusals.listen(refused)
 
 
 def _judge(request: _native.GuessRow, gpu: int, room: int) -> None:

@@ -72,9 +72,12 @@ def composition_lines(usage: Usage) -> Iterator[str]:
             yield f"  {text:>{max(map(len, sizes))}}  {share:>4}  {composition.title(part)}"
 
 
-def site_lines(sites: Sequence[Site], limit: int = _SITES) -> Iterator[str]:
-    """A line for each site, and under it its expressions, with op and array type, and callers."""
-    total = sum(site.bytes for site in sites) or 1
+def site_lines(sites: Sequence[Site], limit: int = _SITES, total: int = 0) -> Iterator[str]:
+    """A line for each site, and under it its expressions, with op and array type, and callers.
+
+    The shares are of `total`, by default the sum of the sites.
+    """
+    total = total or sum(site.bytes for site in sites) or 1
     heads = [
         (
             format_size(site.bytes),

@@ -1,6 +1,5 @@
 """One run of one test: its scope, its windows from setup to teardown, and their verdicts."""
 
-import functools
 import gc
 import inspect
 import sys
@@ -14,6 +13,7 @@ from pytest_devmem import _native
 from pytest_devmem.api.blame import blame
 from pytest_devmem.api.handles import start_profile
 from pytest_devmem.api.settling import Policy
+from pytest_devmem.core.errors import is_out_of_memory
 from pytest_devmem.judging.budgets import judge
 from pytest_devmem.judging.endings import Circumstances
 from pytest_devmem.model.budgets import Verdict
@@ -21,12 +21,13 @@ from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.devices import AbsentDevice
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import Measurement
+from pytest_devmem.model.refusals import Refusal
 from pytest_devmem.model.results import Stop, TestResult
-from pytest_devmem.plugin import marker_names, markers, stops, thread_origins
+from pytest_devmem.plugin import marker_names, markers, out_of_memory, stops, thread_origins
 from pytest_devmem.plugin.internals import skip_at_test
 from pytest_devmem.plugin.options import Options
 from pytest_devmem.plugin.outcomes import SetupError
-from pytest_devmem.tracking import runtime, scope, sites
+from pytest_devmem.tracking import refusals, runtime, scope, sites
 from pytest_devmem.tracking.backend import Settings
 from pytest_devmem.tracking.registry import registry
 from pytest_devmem.tracking.window import Window
@@ -75,6 +76,7 @@ class Attempt:
     before_doubt: Measurement | None = None  # the call phase's figures at that moment
     setup_window: Window | None = None
     window: Window | None = None
+    _refusal: Refusal | None = None  # the last one
     _session: "DeviceProfilerSession | None" = None
 
     def __init__(self, item: pytest.Item, options: Options) -> None:
@@ -203,11 +205,24 @@ class Attempt:
             bool(self.declared) and not all(item.budget.opts_out for item in self.declared)
         )
         self.window = Window("call", curve=options.keeps_curves, stacks=stacks, process=process)
+        self._at_end.append(refusals.listen(self._note_refusal))
         if options.profile or options.advise:
             self._session = start_profile(device_timing=bool(options.profile))
 
-    def close(self, *, failed: bool) -> Measurement:
-        """Ends the call phase and judges the markers."""
+    def _note_refusal(self, request: _native.GuessRow, library: str) -> None:
+        self._refusal = refusals.describe(request, library)
+
+    def close(self, raised: BaseException | None) -> Measurement:
+        """Ends the call phase, in which the test `raised` this, and judges the markers."""
+        if not (raised is not None and is_out_of_memory(raised) and self.window):
+            return self._close(failed=raised is not None)
+        histories = out_of_memory.histories(self.window)
+        call = self._close(failed=True)
+        self.diagnosis = out_of_memory.note(raised, self._refusal, call, histories)
+        self.item.add_report_section("call", "devmem", self.diagnosis)
+        return call
+
+    def _close(self, *, failed: bool) -> Measurement:
         window, outer, self.window = self.window, self.setup_window, None
         assert window is not None
         if self._session:
@@ -238,7 +253,7 @@ class Attempt:
         from pytest_devmem.plugin.baselines import BLAME
 
         stash = self.item.stash
-        stash[BLAME] = functools.partial(blame, window=window)
+        stash[BLAME] = lambda verdicts: blame(verdicts, window)
         self._at_end.append(lambda: stash.__delitem__(BLAME))
 
     def close_setup(self) -> None:

@@ -1,17 +1,10 @@
 """What is said about a test apart from its budgets."""
 
 from pytest_devmem.core.errors import Unmeasured
-from pytest_devmem.judging import messages
-from pytest_devmem.model.devices import NAMES
-from pytest_devmem.model.measurement import Measurement
-from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import printable
 from pytest_devmem.tracking import cuda_errors, scope
 from pytest_devmem.tracking.backend import Overwrite
 from pytest_devmem.tracking.registry import registry
-from pytest_devmem.tracking.window import Window, gpus_used
-
-Histories = dict[str, list[tuple[int, int]] | None]
 
 
 def overwrites() -> str:
@@ -33,28 +26,6 @@ def overwrites() -> str:
         except Unmeasured as unchecked:
             found.append(str(unchecked))
     return "\n".join(dict.fromkeys(found))
-
-
-def histories(window: Window) -> Histories:
-    return {device: window.native.history(NAMES.index(device)) for device in gpus_used()}
-
-
-def out_of_memory(measurement: Measurement, events: Histories) -> str:
-    from pytest_devmem.analysis.floor import floor, intervals_of
-
-    lines = []
-    for device in measurement.judged:
-        usage, history = measurement.on(device), events.get(device)
-        if history:
-            lines += [
-                f"{device} {floor(intervals_of(history), registry.reserved(device))}",
-                "(a pool far above the packed size is fragmented, or holds older arrays)",
-            ]
-        else:
-            lines.append(f"{device} live peak {format_size(usage.peak)}")
-        lines += messages.composition_lines(usage)
-        lines += ["live at the peak:", *messages.site_lines(usage.sites)] if usage.sites else []
-    return "\n".join(lines)
 
 
 def driver_and_pools() -> dict[str, int]:

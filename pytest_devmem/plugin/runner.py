@@ -7,7 +7,7 @@ import pytest
 
 from pytest_devmem.api.settling import inform, warn
 from pytest_devmem.backends import builtin_backends
-from pytest_devmem.core.errors import Unmeasured, is_out_of_memory
+from pytest_devmem.core.errors import Unmeasured
 from pytest_devmem.judging import cautions, messages
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.devices import CPU
@@ -172,13 +172,7 @@ class Runner:
     ) -> list[Verdict]:
         """Ends the call phase's window. Gives the verdicts of the markers and of the baseline."""
         __tracebackhide__ = True
-        item, exhausted = attempt.item, is_out_of_memory(own)
-        events = diagnostics.histories(attempt.window) if exhausted and attempt.window else None
-        measurement = attempt.close(failed=own is not None)
-        if events is not None:
-            item.add_report_section(
-                "call", "devmem", diagnostics.out_of_memory(measurement, events)
-            )
+        item, measurement = attempt.item, attempt.close(own)
         attempt.result = publishing.call_result(attempt, measurement, own, free, self._options)
         attempt.profile = attempt.before_doubt = None
         verdicts = attempt.verdicts

@@ -3,10 +3,16 @@
 from collections.abc import Callable
 
 from pytest_devmem import _native
+from pytest_devmem.model.devices import NAMES
+from pytest_devmem.model.refusals import FreeSpace, Refusal
+from pytest_devmem.tracking import groups
+from pytest_devmem.tracking.registry import gpus_ever_used
 
 Listener = Callable[[_native.GuessRow, str], None]  # the request, and "cupy" or "torch"
 
 _listeners: list[Listener] = []
+# By library, how to measure the free memory of the pool that has just refused a request.
+free_space_of: dict[str, Callable[[], FreeSpace | None]] = {}
 
 
 def listen(listener: Listener) -> Callable[[], None]:
@@ -19,3 +25,11 @@ def listen(listener: Listener) -> Callable[[], None]:
 def _tell(request: _native.GuessRow, library: str) -> None:
     for listener in tuple(_listeners):
         listener(request, library)
+
+
+def describe(request: _native.GuessRow, library: str) -> Refusal:
+    """Call it from a listener. Once the error is raised, temporaries are freed."""
+    free = free_space_of[library]() if library in free_space_of else None
+    devices = [free.device] if free else [NAMES[gpu + 1] for gpu in gpus_ever_used()]
+    live = {device: groups.live_sites(device) for device in devices}
+    return Refusal(library, request.size.bytes, groups.blamed(request.site), live, free)

@@ -17,6 +17,9 @@ from cupy.cuda import memory, memory_hook, runtime
 from pytest_devmem import _native
 from pytest_devmem._native import CupyAllocator
 from pytest_devmem.backends.cupy import captures, private
+from pytest_devmem.backends.cupy.free_space import free_space
+from pytest_devmem.model.refusals import FreeSpace
+from pytest_devmem.tracking import cuda_errors, refusals
 
 Upstream = Callable[[int], Any]
 
@@ -60,6 +63,7 @@ class Allocators:
         self._set_local = memory._set_thread_local_allocator
         memory._set_thread_local_allocator = self._set_for_thread
         self._retire_at_memory_hooks()
+        refusals.free_space_of["cupy"] = self._free_space
         self._rewrap()
 
     def current(self) -> Upstream:
@@ -67,6 +71,16 @@ class Allocators:
 
     def installed(self) -> bool:
         return isinstance(self._get(), CupyAllocator)
+
+    def _free_space(self) -> FreeSpace | None:
+        """Only CuPy's own pool is known to take trial requests without harm."""
+        allocator = self._get()
+        with cuda_errors.Ignored():  # After a fault every call fails, the refused one included.
+            if self.installed() and _is_cupys_pool(allocator.upstream) and not captures.under_way():
+                # The user's hook would see the trials.
+                obtain = None if _has_memory_hook() else allocator.obtain
+                return free_space(allocator.upstream.__self__, obtain)
+        return None
 
     def use_bfc(self, on: bool) -> None:
         """Puts the BFC over the current allocator. Any that is set later is only observed."""
@@ -130,7 +144,7 @@ def _take_region(bfc: CupyAllocator, size: int, regions: int) -> Any:
     try:
         return bfc.upstream(size)
     except memory.OutOfMemoryError as error:
-        error.args = (f"{error}\n{bfc.describe(size)}",)
+        error.args = (f"{error}\nthe BFC allocator's part of the pool:\n{bfc.describe(size)}",)
         raise
 
 

@@ -50,9 +50,10 @@ class Policy(NamedTuple):
         if profile is None or not self.advise:
             hint = "--devmem-advise says what to change"
             return verdict._replace(advice=hint if self.in_test else "")
-        lines = [f"  {item}" for item in profile.advice_for(verdict.device)]
-        none = "no advice: no change is certain to be safe and to lower the peak"
-        return verdict._replace(advice="\n".join(["advice:", *lines]) if lines else none)
+        found = [str(item) for item in profile.advice_for(verdict.device)]
+        lines = found or profile.why_no_advice(verdict.device).splitlines()
+        head = "advice:" if found else "no advice:"
+        return verdict._replace(advice="\n".join([head, *(f"  {line}" for line in lines)]))
 
     def settle(
         self, scope: Scope, verdicts: list[Verdict], where: Location, *, raising: bool = False

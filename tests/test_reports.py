@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from pytest_devmem.model.text import width
 
 ROOT = Path(__file__).parent.parent
@@ -69,6 +71,24 @@ def test_the_json_report(run):
         "load",
         [1 << 20, 3 << 20, 1 << 20, 0],
     )
+
+
+def test_the_reason_for_an_outcome(run):
+    source = """
+        @pytest.mark.xfail
+        def test_no_reason(): assert False
+        @pytest.mark.xfail(reason="known", strict=True)
+        def test_strict(): pass
+        def test_skip(): pytest.skip("not \\x1bnow\\nor ever")
+        def test_long(): raise ValueError("x" * 1000)
+    """
+    report = run(source, "--devmem-json=report.json", "-pxdist", "-n1").report()
+    assert {name: test.get("reason") for name, test in report.items()} == {
+        "test_no_reason": None,
+        "test_strict": "[XPASS(strict)] known",
+        "test_skip": r"not \x1bnow",
+        "test_long": "ValueError: ".ljust(500, "x") + "...",
+    }
 
 
 def test_the_markdown_summary(run):

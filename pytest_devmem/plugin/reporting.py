@@ -35,13 +35,13 @@ def _outcome(report: pytest.TestReport) -> str:
 def _reason(report: Any) -> str | None:
     """The first line of what pytest's short summary says of a test that did not pass."""
     if hasattr(report, "wasxfail"):
-        text = report.wasxfail
-    elif report.skipped:
+        text = str(report.wasxfail or "")
+    elif isinstance(report.longrepr, tuple):  # a skip's file, line and reason
         text = report.longrepr[2].removeprefix("Skipped: ")
     elif crash := getattr(report.longrepr, "reprcrash", None):
         text = crash.message.removeprefix("pytest_devmem.core.errors.")
     else:  # pytest has no exception for it, as with a strict xfail or a missing fixture.
-        text = getattr(report.longrepr, "errorstring", None) or str(report.longrepr)
+        text = getattr(report.longrepr, "errorstring", None) or str(report.longrepr or "")
     line = text.strip().partition("\n")[0]
     return printable(line[:_REASON_LENGTH] + "..." * (len(line) > _REASON_LENGTH)) or None
 

@@ -479,7 +479,7 @@ def test_other_reports_as_pages(page, folder, tmp_path):
         assert len(page.texts(".budget")) == len(test.budgets)
         usage = test.devices[test.judged[0]]
         assert page.texts(".at-peak .place") == [site.place for site in usage.sites[:8]]
-        assert page.text(".key .peak") == f"peak {format_size(usage.peak)}"
+        assert page.text(".key .peak").endswith(format_size(usage.peak))
         assert len(page.texts(".advice p")) == len(test.advice)
 
     report = json_report.read_report(folder / "r.json")

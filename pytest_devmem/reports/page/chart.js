@@ -55,7 +55,7 @@ function describePoint(point, timeline, isPeak) {
 }
 
 // `limit` is the budget on the whole peak, if any. `blocks` have `begin` and `end` in events.
-function chart(timeline, { colourOf, limit, blocks }) {
+function chart(timeline, { basis, colourOf, limit, blocks }) {
   const { points, lines, length } = timeline;
   const peak = Math.max(...points.map((point) => point.bytes));
   const peakIndex = points.findIndex((point) => point.bytes === peak);
@@ -125,7 +125,7 @@ function chart(timeline, { colourOf, limit, blocks }) {
   new ResizeObserver(() => plot.clientWidth && plot.clientWidth !== width && draw()).observe(plot);
   return [
     make("p", { class: "key" },
-      make("span", { class: "peak" }, `peak ${size(peak)}`),
+      make("span", { class: "peak" }, basis === "unmeasured" ? `${size(peak)} was seen` : `peak ${peakText(peak, basis)}`),
       limit && make("span", { class: `limit ${toneOf(limit.status)}` },
         `max_peak ${size(limit.line)}`, !drawsLimit && muted(", far above"))),
     plot,

@@ -165,7 +165,8 @@ function testView(test, details, asked) {
   const blocks = windows.filter((each) => each.end > each.begin);
   return make("div", { class: "columns" },
     make("div", {}, top, deviceTabs(details, view),
-      timeline && section("timeline", "Live memory over the test's call", chart(timeline, { colourOf, limit, blocks })),
+      timeline && section("timeline", "Live memory over the test's call",
+        chart(timeline, { basis: details.devices[view.device].basis, colourOf, limit, blocks })),
       view.window === CALL && adviceSection(details, view.device)),
     windowView(test, details, view, windows, colourOf));
 }

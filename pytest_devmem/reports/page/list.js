@@ -20,8 +20,7 @@ function testRow(test) {
     make("span", { class: "who" },
       make("b", { class: "name" }, breakable(test.name)), " ",
       make("span", { class: `outcome ${toneOf(test.outcome)}` }, test.outcome),
-      test.baseline === "new" && make("span", { class: "hint whole", title: "The baseline has no entry for it" }, ", new"),
-      make("span", { class: "hint file" }, breakable(test.file))),
+      make("span", { class: "hint file" }, breakable(test.file), test.baseline === "new" && " · new to the baseline")),
     make("span", { class: "peaks number" }, peaks),
     make("span", { class: "facts" },
       test.verdict && fact(toneOf(test.verdict), meter(test.share),
@@ -40,6 +39,12 @@ function showRows(count) {
   byId("more").hidden = list.shown === list.matches.length;
   byId("shown").textContent = list.matches.length ? `${grouped(list.shown)} of ${grouped(list.matches.length)} shown`
     : tests.length ? "No test matches." : "No test was measured.";
+}
+
+// Drawing thousands of rows would delay the test that a link leads to.
+function showRowOf(id) {
+  const index = list.matches.findIndex((test) => test.id === id);
+  if (index >= list.shown && index < 10 * ROWS) showRows(index + 1);
 }
 
 // Draws the list again if its filter or its order has changed.

@@ -20,8 +20,10 @@ function readAddress() {
 function change(fields, { step = false } = {}) {
   Object.assign(state, fields);
   if (step) history.pushState({ isStep: true }, "", addressOf(state));
-  else history.replaceState(history.state, "", addressOf(state));
-  return update();
+  const updated = update();
+  // This comes last, since Safari throws if a key that is held down changes the address too often.
+  history.replaceState(history.state, "", addressOf(state));
+  return updated;
 }
 
 async function update() {
@@ -128,5 +130,7 @@ addEventListener("popstate", () => {
 });
 
 readAddress();
+updateList();
+showRowOf(state.test);
 update();
 byId("tests").querySelector("[aria-current]")?.scrollIntoView({ block: "nearest" });

@@ -81,11 +81,11 @@ def _rows(result: TestResult, device: str, columns: int, verbose: bool) -> Itera
         notes += _broken(result, device, [own, *(budget for budget, _ in others)], columns)
     if outside := result.outside.get(device):
         notes.append(f"the driver lost {format_size(outside)} more, outside all allocators")
-    notes += [
+    notes += dict.fromkeys(
         f"the test caught a breach of {budget.kind} in {budget.window}"
         for budget in result.caught_breaches
         if budget.device == device
-    ]
+    )
     for question in result.open_questions(device)[: None if verbose else _PER_TEST]:
         notes += _wrapped(question, columns)
     name = result.nodeid if verbose else result.nodeid.split("::", 1)[-1]

@@ -130,14 +130,13 @@ function adviceSection(details, device) {
 }
 
 function verdicts(details, view, colourOf) {
-  const broken = details.budgets.filter((budget) => budget.status !== "held").length;
   const card = (budget) => budgetCard(budget, view, colourOf);
   return make("div", { id: "verdicts" },
     details.reason && make("p", { class: "reason" }, details.reason),
     details.notes.map((note) => make("p", { class: "note unsure" }, note)),
     lines(details.diagnosis, "note bad"),
     details.budgets.length && section("budgets", "Budgets",
-      folded(make("ul", {}), details.budgets, card, Math.min(20, Math.max(5, broken)), "budget")),
+      folded(make("ul", {}), details.budgets, card, 6, "budget")),
     details.baseline && baselineSection(details.baseline));
 }
 

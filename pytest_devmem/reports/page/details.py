@@ -98,8 +98,7 @@ class _Batch:
         return [self.frames.setdefault(frame, len(self.frames)) for frame in frames]
 
     def test(self, test: TestResult) -> Data:
-        declared = budgets.declared(test)
-        declared.sort(key=lambda budget: budgets.STATUSES.index(budget.status))
+        declared = sorted(budgets.declared(test), key=rows.severity)
         call = {device: test.devices[device] for device in rows.devices_in_order(test)}
         return {
             "reason": test.reason,

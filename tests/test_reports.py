@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from pytest_devmem.model.text import width
 
 ROOT = Path(__file__).parent.parent

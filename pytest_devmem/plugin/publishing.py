@@ -65,6 +65,7 @@ def _first_read(attempt: Attempt, result: TestResult) -> Stop | None:
 
 def _with_profile(result: TestResult, profile: "Profile", options: Options) -> TestResult:
     if options.advise and options.keeps_curves:
+        used = [device for device in result.shown_devices if result.devices[device].peak]
         advice = tuple(
             AdviceResult(
                 kind=item.kind,
@@ -72,10 +73,13 @@ def _with_profile(result: TestResult, profile: "Profile", options: Options) -> T
                 line=item.line,
                 peak_after=item.peak_after,
                 text=str(item),
+                device=device,
             )
-            for item in profile.advice
+            for device in used
+            for item in profile.advice_for(device)
         )
-        result = replace(result, advice=advice)
+        why_none = {device: why for device in used if (why := profile.why_no_advice(device))}
+        result = replace(result, advice=advice, no_advice=why_none)
     if options.profile:
         from pytest_devmem.profiler.files import save_profile
 

@@ -369,6 +369,8 @@ def test_the_page_blames_the_right_lines(page):
     assert "lowers the peak to 8.00 MiB" in page.text(".advice")
     page.tab.click("[id='device-CPU:0']")
     assert "lowers the peak" not in page.text("#detail")
+    page.open("held")
+    assert re.fullmatch(r"ADVICE No advice \w.+", page.text(".advice"))
 
     # Twelve lines hold 20 KiB, 19 KiB and so on. The result keeps eight of those that stay.
     page.open("many_lines")

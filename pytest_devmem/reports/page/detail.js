@@ -126,7 +126,7 @@ function adviceSection(details, device) {
   const none = details.noAdvice[device];
   return (advice.length || none) && section("advice", "Advice",
     advice.map((text) => make("p", { class: "note accent" }, quoted(text))),
-    none && make("p", { class: "note plain" }, make("b", {}, "There is none. "), quoted(none)));
+    none && make("p", { class: "note plain" }, make("b", {}, "No advice\n"), quoted(none)));
 }
 
 function verdicts(details, view, colourOf) {

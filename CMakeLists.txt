@@ -23,10 +23,12 @@ endif()
 install(TARGETS _native LIBRARY DESTINATION pytest_devmem)
 
 # pytest takes an editable install's import hook for part of the plugin, and warns that it was
-# imported too early to be rewritten. Under `-W error` that would stop every run.
+# imported too early to be rewritten. Under `-W error` that would stop every run. From Python 3.15
+# the hook is loaded after all `.pth` files, so this one imports it. It has had two names.
 if(SKBUILD_STATE STREQUAL "editable")
   file(WRITE ${CMAKE_BINARY_DIR}/pytest_devmem_editable.pth
-    "import sys; [setattr(module, '__doc__', 'PYTEST_DONT_REWRITE') for name, module "
-    "in list(sys.modules.items()) if 'pytest_devmem' in name and 'editable' in name]\n")
+    "import sys; [setattr(__import__(name), '__doc__', 'PYTEST_DONT_REWRITE') "
+    "for name in ('_editable_skbc_pytest_devmem', '_pytest_devmem_editable') "
+    "if __import__('importlib.util').util.find_spec(name)]\n")
   install(FILES ${CMAKE_BINARY_DIR}/pytest_devmem_editable.pth DESTINATION .)
 endif()

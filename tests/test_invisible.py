@@ -17,6 +17,8 @@ KiB, MiB = 2**10, 2**20
 def install(cp):
     """Sets an allocator as a conftest.py would, before the plugin chooses for the test."""
     old = cp.cuda.get_allocator()
+    gc.collect()
+    cp.get_default_memory_pool().free_all_blocks()  # Earlier tests' blocks may fill the card.
 
     def install(upstream, *, bfc):
         cp.cuda.set_allocator(upstream)

@@ -23,7 +23,7 @@ Measurement NotSimulated Profile Undecided get_memory_info parse_size reset_memo
 External ExternalBlock Location Overwrite Settings Site Unmeasured Unseen Usage"""
 FLAGS = """report json html profile max_peak device allocator require_gpu advise debug dry_run gpu
 gpu_memory gpus trust_estimates save compare baseline tolerance spread_gpus markdown prune strict_compare
-emulate emulate_limit"""
+emulate emulate_limit skip_frames op_hooks"""
 MEMBERS = {
     "Measurement": """allocations assumptions basis blank device devices doubt judged label leaks on
         peak peak_high peak_low retained sites total unmeasured usages""",

@@ -78,10 +78,14 @@ function changeCard(change) {
 
 function baselineSection({ status, reason, withoutWorkspaces, changes = [] }) {
   const why = reason ?? (status === "new" && "The baseline has no entry for this test.");
+  const used = changes.filter((change) => change.before || change.after).sort((a, b) => b.after - a.after);
+  const equal = used.filter((change) => change.status === "same" && !change.change);
+  const moved = used.filter((change) => !equal.includes(change));
+  const card = (word, text) => make("li", { class: `card ${toneOf(word)}` }, make("div", { class: "line" }, pill(word), text));
   return section("baseline", "Against the baseline", make("ul", {},
-    (why || !changes.length) && make("li", { class: `card ${toneOf(status)}` },
-      make("div", { class: "line" }, pill(status), make("span", {}, why))),
-    changes.filter((change) => change.before || change.after || changes.length === 1).map(changeCard)),
+    (why || !used.length) && card(status, why),
+    [...moved.filter((change) => change.status === status), ...moved.filter((change) => change.status !== status)].map(changeCard),
+    equal.length && card("same", equal.map((change) => `${change.device} ${size(change.after)}`).join(", "))),
     withoutWorkspaces && make("p", { class: "hint" }, "The workspace models have changed, so the peaks were compared without workspaces."));
 }
 

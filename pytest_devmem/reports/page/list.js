@@ -24,7 +24,7 @@ function testRow(test) {
     make("span", { class: "peaks number" }, peaks),
     make("span", { class: "facts" },
       test.verdict && fact(toneOf(test.verdict), meter(test.share),
-        make("span", { class: "verdict" }, muted(`${test.budget} `), test.figures,
+        make("span", { class: "verdict" }, muted(`${test.budget} `), make("span", { class: "together" }, test.figures),
           test.other_budgets && muted(` +${grouped(test.other_budgets)}\u00a0more`))),
       !["", "same", "new"].includes(test.baseline) && fact(toneOf(test.baseline),
         make("span", { class: "compared" }, test.baseline, test.change && `: ${test.change}`)),

@@ -486,6 +486,8 @@ def test_other_reports_as_pages(page, folder, tmp_path):
 
     report = json_report.read_report(folder / "r.json")
     new = next(test for test in report.tests if short(test.nodeid) == "over")
+    budget = replace(new.budgets[0], causes=("A <i>cycle</i> held it.",))
+    new = replace(new, budgets=(budget,), diagnosis="out of memory:\n  2 GiB")
     many = tuple(replace(new, nodeid=f"a.py::test_{n}", reason=str(n)) for n in range(BATCH + 1))
     load("many", Report(report.environment, many, BaselineRun(True, lost=("b.py::test_it",))))
     assert page.text("#notices").startswith("Nothing was compared.")
@@ -493,6 +495,7 @@ def test_other_reports_as_pages(page, folder, tmp_path):
     for n in (BATCH - 1, BATCH):
         page.open(n, "a.py")
         assert page.text(".reason") == str(n)
+    assert page.texts("#verdicts pre") == ["out of memory: 2 GiB", "A <i>cycle</i> held it."]
     page.open("it", "b.py")
     assert page.text(".baseline li") == "lost its file was skipped"
 

@@ -4,7 +4,10 @@ const CALL = "call";  // stands for the call phase, where other windows have the
 
 const devicesOf = (details, window) => (window === CALL ? details : details.windows[window]).devices;
 const windowOf = (budget) => budget.window ?? CALL;
-const lines = (text, kind = "") => text && make("pre", { class: kind }, text);
+
+// Text from the terminal. Its sentences wrap, and its indented lines keep their columns.
+const lines = (text, kind = "") => text && make("pre", { class: kind },
+  text.split("\n").map((line) => make("span", { class: line.startsWith(" ") ? null : "sentence" }, `${line}\n`)));
 
 // What the address asks for, or else the place where the test went wrong.
 function chooseView(details, asked) {

@@ -145,9 +145,9 @@ def test_a_kernel_has_the_default_attributes_unless_its_source_sets_them(cp):
     bounded = cp.RawKernel(KERNEL.replace("void", "void __launch_bounds__(64)"), "twice")
     sharing = cp.RawKernel(KERNEL.replace("{", "{ __shared__ int s[9];"), "twice")
     assert (sharing.max_threads_per_block, bounded.shared_size_bytes) == (1024, 0)
-    for attribute, kernel in enumerate((bounded, sharing)):  # as the driver numbers them
-        with pytest.raises(NotSimulated, match="this kernel's attribute"):
-            cp.cuda.driver.funcGetAttribute(attribute, kernel.kernel.ptr)
+    for kernel, name in ((bounded, "max_threads_per_block"), (sharing, "shared_size_bytes")):
+        with pytest.raises(NotSimulated, match=name):
+            getattr(kernel, name)
 
 
 def test_a_loop_that_waits_on_a_value_is_stopped(measure):

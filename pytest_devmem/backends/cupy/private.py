@@ -17,6 +17,8 @@ DRIVER = "cupy_backends.cuda.api.driver"
 _CODES = {"int": "i", "unsigned int": "u", "intptr_t": "p", "size_t": "z", "uintmax_t": "z"}
 # A signature does not show the types of optional arguments, so they are dropped, except for these.
 _WITH_OPTIONAL_INT = ("streamBeginCapture",)
+# Nor does it show which result stands for an exception. These need a trampoline that gives -2.
+_RESULT_CODES = {"funcGetAttribute": "j"}
 
 
 def check_version(version: str) -> None:
@@ -59,6 +61,7 @@ def aim(module: Any, name: str, target: Callable[..., object]) -> int | None:
     declared = rest.removesuffix(")").partition("int __pyx_skip_dispatch")[0].split(",")
     arguments = [_code(item.strip()) for item in declared if item.strip() not in ("", "void")]
     returns = "f" if result.strip() == "float" else _code(result.strip())
+    returns = _RESULT_CODES.get(name, returns)
     if returns is None or None in arguments:
         return None
     if name in _WITH_OPTIONAL_INT and "__pyx_opt_args" in rest:

@@ -75,6 +75,17 @@ def test_each_call_is_one_named_op(dm, xp, code, name, category):
     ]
 
 
+@pytest.mark.parametrize(
+    ("code", "flops"),
+    [("np.exp(x)", 8 * 16), ("x.sum(1)", 8 * 16), ("x @ x.T", 2 * 8 * 8 * 16), ("np.sort(x)", 0)],
+)
+def test_flops_follow_from_the_shapes(dm, code, flops):
+    names = {"np": np, "x": np.ones((8, 16))}
+    with dm.profile() as p:
+        eval(code, names)
+    assert [op.flops for op in p.ops.values()] == [flops]
+
+
 def test_transfers_kernels_fusion_and_graphs(dm, cp):
     raw = cp.RawKernel('extern "C" __global__ void mine(float* x) {}', "mine")
     fused, host = cp.fuse(kernel_name="both")(lambda x: x * x + 1), np.ones(8, "f4")
@@ -190,6 +201,7 @@ def test_a_plan_of_cupys_own_is_a_program(dm, cp):
     with dm.profile() as p:
         fft(x)
     assert [item.name for item in p.programs if item.kind == "fft_plan"] == ["Plan1d[3, 65]"]
+    assert p.ops["fft"].flops == int(5 * np.log2(65) * 3 * 65)
 
 
 def test_programs(dm, cp):
@@ -257,20 +269,17 @@ SOURCE = """
 """
 
 
-def test_profile_files(run):
+def test_profile_files_open_as_a_chrome_trace_and_in_xprof(run):
     result = run(SOURCE, "--devmem-profile=out", cupy=True)
     traces = [json.loads(path.read_text()) for path in result.folder.glob("out/*.trace.json")]
-    assert len(traces) == 2
+    files = list(result.folder.glob("out/*/*/*/*.pb"))
+    assert (len(traces), len(files)) == (2, 2)
     for events in (trace["traceEvents"] for trace in traces):
         names = [event["name"] for event in events if event["ph"] == "X"]
         assert names == ["ones", "the encoder", "matmul", "matmul", "matmul", "add"]
         assert max(event["args"]["bytes"] for event in events if event["ph"] == "C") == MiB
 
-
-def test_xprof_reads_our_xspace(run):
     convert = pytest.importorskip("xprof.convert.raw_to_tool_data").xspace_to_tool_data
-    files = list(run(SOURCE, "--devmem-profile=out", cupy=True).folder.glob("out/*/*/*/*.pb"))
-    assert len(files) == 2
     for path in files:
         memory, ops = (
             json.loads(convert([str(path)], tool, {"use_saved_result": False})[0])

@@ -1,5 +1,6 @@
 """Run by test_torch_fakes.py, in a process of their own. A name says how its test must end."""
 
+import contextlib
 import copy
 import io
 import threading
@@ -12,6 +13,8 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+
+from pytest_devmem.core.errors import EndlessRead
 
 MiB, GiB = 2**20, 2**30
 attention = functional.scaled_dot_product_attention
@@ -73,6 +76,15 @@ def test_passed_tied_weights(devmem):
     assert table.weight is head.weight is weight is not twin[0].weight is twin[1].weight
     assert (weight.tag, weight.dtype, weight.grad.dtype) == ("kept", torch.half, torch.half)
     assert isinstance(twin[0].weight, nn.Parameter)
+
+
+@pytest.mark.devmem_trust_estimates
+@pytest.mark.parametrize(("file", "turns"), [("/transformers/generation/a.py", 12), ("b.py", 50)])
+def test_passed_only_generation_is_stopped_early(file, turns):
+    names = {"done": torch.zeros(1, device="cuda"), "turns": 0}
+    with contextlib.suppress(EndlessRead):
+        exec(compile("while turns < 50 and not done: turns += 1", file, "exec"), names)
+    assert names["turns"] == turns
 
 
 @pytest.mark.devmem_trust_estimates

@@ -20,11 +20,11 @@ class Reads:
         """A tensor now shares this block. PyTorch's kernels do not say what they write."""
         self.contents.lend(address)
 
-    def unknown(self, source: int = 0) -> None:
+    def unknown(self, source: int = 0, *, patience: int | None = None) -> None:
         """The host is about to see a value that no kernel has computed."""
         __tracebackhide__ = True
         if not explaining_a_failure():
-            scope.current().read_unknown(self._cause_of_doubt(source))
+            scope.current().read_unknown(self._cause_of_doubt(source), patience=patience)
 
     def _cause_of_doubt(self, source: int) -> str | None:
         """Why the values are unknown, if that needs more than a dry run's usual words."""

@@ -17,11 +17,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from pytest_devmem import _native
 from pytest_devmem.backends.torch import builds
-from pytest_devmem.core.errors import EndlessRead, NotSimulated
+from pytest_devmem.core.errors import NotSimulated
 from pytest_devmem.tracking import runtime, scope
 
 aten, FakeTensor = torch.ops.aten, fake_tensor.FakeTensor
 _READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
+# On zeros, transformers' `generate` never ends, and each turn is a slow forward pass.
 _GENERATION_PATIENCE = 12
 _LIMITS_OF_FAKES = (
     fake_tensor.DataDependentOutputException,
@@ -75,7 +76,6 @@ class _Block:
 
 _blocks: dict[int, _Block] = {}  # by storage
 _uncertain: collections.Counter[int] = collections.Counter()  # bytes above the low bound, by GPU
-_generation_reads: weakref.WeakKeyDictionary[scope.Scope, int] = weakref.WeakKeyDictionary()
 
 
 def _rounded(size: int) -> int:
@@ -96,23 +96,14 @@ def maker_of(tensor: Any) -> Call | None:
     return block.call if block else None
 
 
-def _stop_generating() -> None:
-    """On zeros, transformers' `generate` never ends, and each turn is a slow forward pass."""
-    current = scope.current()
-    where = current.doubt_here("").where
-    if "/transformers/generation/" in where.file:
-        _generation_reads[current] = _generation_reads.get(current, 0) + 1
-        if _generation_reads[current] > _GENERATION_PATIENCE:
-            raise EndlessRead(f"stopped generate() at {where}: it reads only zeros")
-
-
 def download(item: Any) -> Any:
     """Reads a fake, which stops the test or gives zeros. Anything else is given back."""
     if (gpu := gpu_of(item)) is None:
         return item
     _native.track_transfer(gpu + 1, item.nbytes, 0, 0, 0)
-    scope.current().read_unknown()
-    _stop_generating()
+    current = scope.current()
+    generating = "/transformers/generation/" in current.doubt_here("").where.file
+    current.read_unknown(patience=_GENERATION_PATIENCE if generating else None)
     with fake_tensor.unset_fake_temporarily():
         return torch.zeros(item.shape, dtype=item.dtype, device="cpu")
 

@@ -31,13 +31,17 @@ def pack(intervals: Sequence[Interval]) -> list[int]:
     return _native.pack(list(intervals))
 
 
+def packed_size(intervals: Sequence[Interval]) -> int:
+    """The bytes that `pack` spreads the intervals over."""
+    return max(map(add, pack(intervals), map(itemgetter(2), intervals)), default=0)
+
+
 def floor(intervals: Sequence[Interval], reserved: int | None = None) -> Floor:
     deltas = [0] * (max(map(itemgetter(1), intervals), default=0) + 1)
     for start, end, size in intervals:
         deltas[start] += size
         deltas[end] -= size
-    tops = map(add, pack(intervals), map(itemgetter(2), intervals))
-    return Floor(max(accumulate(deltas)), max(tops, default=0), reserved)
+    return Floor(max(accumulate(deltas)), packed_size(intervals), reserved)
 
 
 def intervals_of(history: Iterable[tuple[int, int]]) -> list[Interval]:

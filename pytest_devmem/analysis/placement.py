@@ -1,7 +1,6 @@
 """Which buffers to park in host memory, and when, to fit a smaller device."""
 
 import heapq
-from collections.abc import Iterator
 from itertools import accumulate
 from operator import itemgetter
 from typing import NamedTuple
@@ -19,14 +18,16 @@ from pytest_devmem.analysis.trace import (
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, printable
 
-_LISTED = 12
+_LISTED, _SMALL_HEAP = 12, 256
 _REASONS = {
     POINTERS: "it is a pointer table, or one points at it",
     TRANSFER: "it is in a host transfer",
     GRAPH: "a graph depends on it",
     EXPORTED: "its address was exported",
 }
-_Span = tuple[Buffer, int, int, Step, Step | None]  # the fields of a Move that may be made
+_PINNING = sum(_REASONS)
+# The ticks between which a buffer is idle, the buffer, and the steps that use it before and after.
+_Span = tuple[int, int, Buffer, int, int | None]
 
 
 class Move(NamedTuple):
@@ -87,70 +88,82 @@ def _name(buffer: Buffer) -> str:
 
 def why_pinned(buffer: Buffer) -> str | None:
     """A use of any view counts for the whole buffer, so shared storage moves as one."""
-    if buffer.array is None:
+    array = buffer.array
+    if array is None:
         return "it is a library's workspace, whose uses are not seen"
-    if buffer.array.shape.count(1) == len(buffer.array.shape):
+    if array.shape.count(1) == len(array.shape):
         return "it is a scalar"
-    flags = buffer.flags
-    for flag, reason in _REASONS.items():
-        if flags & flag:
-            return reason
-    if buffer.crosses_streams:
+    # This runs for every buffer, so one pass finds out whether a closer look is needed.
+    flags, on_a_stream, is_aliased = 0, False, False
+    for _, step, use_flags, stream in buffer.uses:
+        flags |= use_flags
+        if stream is not None:
+            on_a_stream = True
+        if use_flags & RESULT and step != buffer.step:
+            is_aliased = True
+    if flags & _PINNING:
+        return next(reason for flag, reason in _REASONS.items() if flags & flag)
+    if on_a_stream and buffer.crosses_streams:
         return "another stream depends on it"
-    for use in buffer.uses:
-        if use.flags & RESULT and use.step != buffer.step:
-            return "it is an output that aliases an operand"
-    return None
+    return "it is an output that aliases an operand" if is_aliased else None
 
 
-def _idle_spans(trace: Trace, buffer: Buffer, over: list[int]) -> Iterator[_Span]:
-    """Between its uses, where the device is too full at some point."""
-    last = trace.steps[buffer.step]
-    idle_from = max(buffer.start, last.last) + 1
-    for tick, index, _, _ in buffer.uses:
-        if index >= 0:
-            step = trace.steps[index]
-            if step.first > idle_from and over[step.first] > over[idle_from]:
-                yield buffer, idle_from, step.first, last, step
-            last = step
-            tick = step.last if step.last > tick else tick
-        idle_from = tick + 1 if tick >= idle_from else idle_from
-    if idle_from < buffer.end and over[buffer.end] > over[idle_from]:
-        yield buffer, idle_from, buffer.end, last, None
+def _idle_spans(trace: Trace, buffers: list[Buffer], over: list[int]) -> list[_Span]:
+    """The stretches between a buffer's uses in which the device is too full at some point."""
+    firsts = [step.first for step in trace.steps]
+    lasts = [step.last for step in trace.steps]
+    spans: list[_Span] = []
+    for buffer in buffers:
+        _, start, end, before, uses, _, _, _ = buffer
+        idle_from = (lasts[before] if lasts[before] > start else start) + 1
+        for tick, index, _, _ in uses:
+            if index >= 0:
+                first = firsts[index]
+                if first > idle_from and over[first] > over[idle_from]:
+                    spans.append((idle_from, first, buffer, before, index))
+                before = index
+                tick = lasts[index] if lasts[index] > tick else tick
+            idle_from = tick + 1 if tick >= idle_from else idle_from
+        if idle_from < end and over[end] > over[idle_from]:
+            spans.append((idle_from, end, buffer, before, None))
+    return sorted(spans, key=itemgetter(0))
 
 
 def plan(trace: Trace, capacity: int) -> Plan:
     """Sweeps through time. Whenever the device is too full, evicts what is needed last."""
-    levels = trace.levels
+    levels, steps = trace.levels, trace.steps
     over = [0, *accumulate([level > capacity for level in levels])]  # ticks so far that were over
-    spans: list[_Span] = []
-    pinned = []
+    movable, pinned = [], []
     for buffer in trace.buffers:
         if over[buffer.end] == over[buffer.start]:
             continue
         if reason := why_pinned(buffer):
             pinned.append(Pinned(buffer, reason))
         elif buffer.step >= 0:
-            spans += _idle_spans(trace, buffer, over)
-    spans.sort(key=itemgetter(1))
+            movable.append(buffer)
+    spans = _idle_spans(trace, movable, over)
 
     moves: list[Move] = []
     idle: list[tuple[int, int, int]] = []
     returning = [0] * len(levels)
-    away = begun = 0
+    away = begun = prune_at = 0
     for tick, level in enumerate(levels):
         away -= returning[tick]
         if level - away <= capacity:
             continue
-        while begun < len(spans) and (span := spans[begun])[1] <= tick:
-            if span[2] > tick:
-                heapq.heappush(idle, (-span[2], -span[0].size, begun))
+        while begun < len(spans) and (span := spans[begun])[0] <= tick:
+            if span[1] > tick:
+                heapq.heappush(idle, (-span[1], -span[2].size, begun))
             begun += 1
+        if len(idle) > prune_at:  # Spans that are over sink to the bottom, and are never popped.
+            idle = sorted(entry for entry in idle if -entry[0] > tick)
+            prune_at = 2 * len(idle) + _SMALL_HEAP
         while level - away > capacity and idle and -idle[0][0] > tick:
-            move = Move(*spans[heapq.heappop(idle)[2]])
-            moves.append(move)
-            away += move.buffer.size
-            returning[move.prefetch] += move.buffer.size
+            evict, prefetch, buffer, before, after = spans[heapq.heappop(idle)[2]]
+            user = None if after is None else steps[after]
+            moves.append(Move(buffer, evict, prefetch, steps[before], user))
+            away += buffer.size
+            returning[prefetch] += buffer.size
 
     changes = [c for m in moves for c in ((m.evict, -m.buffer.size), (m.prefetch, m.buffer.size))]
     return Plan(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, final
 
 from pytest_devmem.analysis.advice import review
 from pytest_devmem.analysis.advice.finding import Advice, Review
-from pytest_devmem.analysis.floor import Floor, floor
+from pytest_devmem.analysis.floor import Floor, packed_size
 from pytest_devmem.analysis.placement import Plan, plan
 from pytest_devmem.analysis.trace import Buffer, Trace
 from pytest_devmem.core.errors import Undecided
@@ -147,7 +147,7 @@ class Profile:
         trace = self.trace(device)
         with _no_collection():
             intervals = [(buffer.start, buffer.end, buffer.size) for buffer in trace.buffers]
-            return floor(intervals, self._reserved.get(trace.device))
+            return Floor(trace.peak, packed_size(intervals), self._reserved.get(trace.device))
 
     def _unsure(self) -> bool:
         return self.measurement.doubt is not None and not self.measurement.trusted

@@ -6,6 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple, final
 
 from pytest_devmem.analysis.advice import vocabulary
@@ -291,13 +292,12 @@ class Program:
                 if source.statement(frame.node) in statements:
                     yield from (b for b in group if self.origins(b)[function].nodes & nodes)
 
-    @cached_property
-    def made_by(self) -> dict[int, list[Buffer]]:
-        """The buffers that each step allocated."""
-        found = defaultdict(list)
-        for buffer in self.trace.buffers:
-            found[buffer.step].append(buffer)
-        return found
+    def made_by(self, index: int) -> list[Buffer]:
+        """The buffers that a step allocated."""
+        buffers, step = self.trace.buffers, self.trace.steps[index]
+        start = bisect.bisect_left(buffers, step.first, key=attrgetter("start"))
+        stop = bisect.bisect_right(buffers, step.last, start, key=attrgetter("start"))
+        return [buffer for buffer in buffers[start:stop] if buffer.step == index]
 
     @cached_property
     def used_by(self) -> dict[int, list[tuple[Buffer, int]]]:
@@ -325,4 +325,4 @@ class Program:
 
     def _left_memory(self, run: list[int]) -> bool:
         after = min(self.tick_of(run[-1] + 1), self.trace.length - 1)
-        return any(buffer.end > after for index in run for buffer in self.made_by[index])
+        return any(buffer.end > after for index in run for buffer in self.made_by(index))

@@ -43,7 +43,7 @@ def _narrowed(program: Program, place: Location) -> list[Buffer] | None:
     for index, step in enumerate(program.trace.steps):
         if step.name == "other" and step.location == place:
             continue
-        made = [buffer for buffer in program.made_by[index] if _is_wide(buffer)]
+        made = [buffer for buffer in program.made_by(index) if _is_wide(buffer)]
         if step.location == place and not _promotes(step):
             return None  # the edit would change this call too
         if step.location != place:

@@ -63,7 +63,9 @@ SHARED = """
     A.astype('f8', copy=False) | A.ravel().reshape(A.shape) | np.ascontiguousarray(A) | A.conj()
     cached(A) | copy_if_single(A) | A if x.dtype == 'f4' else B | A.view() | [A, B][0]
     np.broadcast_to(A[0], A.shape) | np.array(A, copy=None) | np.nan_to_num(A, copy=False)
-    box[-1] if box else A | np.add(A, 1, out=A) | np.squeeze(A) | A.round()"""
+    box[-1] if box else A | np.add(A, 1, out=A) | np.squeeze(A) | A.round()
+    (n := A) | (A, B)[len(seen) % 2] | {{'k': A}}['k'] | next(iter([A])) | max([A], key=len)
+    [each for each in (A, B)][0] | (lambda: A)() | np.einsum('ij->ij', A) | np.split(A, 1)[0]"""
 CONSTANTS = """
     np.ones((12, 12)) | np.zeros(shape) | np.ones(SHAPE) | np.eye(12) | np.full(x.shape, 2.5)
     np.array(y) | np.array(A) | np.asarray(A, dtype='f8') | np.full((12, 12), len(seen))"""
@@ -75,7 +77,9 @@ EFFECTS = """
     later.append(weakref.ref(A)) | shape.reverse() | SHAPE[0] = 13 - SHAPE[0] | box += [A]
     shape[1] = 13 - shape[1] | seen.append(A is B) | seen.append(A.strides) | box = [A, B]
     cell = np.empty(1, object); cell[0] = A; box.append(cell) | np.fill_diagonal(A, 4)
-    seen.append(sum(each.sum() for each in box[:1] if each.ndim > 1)) | A, B = B, A"""
+    seen.append(sum(each.sum() for each in box[:1] if each.ndim > 1)) | A, B = B, A
+    u = v = A; u[0] = 1 | u, *v = A, B; v[0][0] = 2 | A.T[0] += 1
+    later.append((each.sum() for each in [A] * 2).__next__) | box.insert(0, A[0:]) | A -= A.T"""
 LOOPS = "for i in range(3): | for i in range(2): | for i in range(x.itemsize // 4):"
 BLOCKS = """
     if len(seen) % 2: | for i in A.shape[:1]:

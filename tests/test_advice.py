@@ -97,6 +97,7 @@ REASONS = [
     ("a = x * 2|p = a.data|return xp.tile(x, 2).sum()", "its address was handed out"),
     ("a = x * 2|n = id(a)|return xp.tile(x, 2).sum()", "it is passed to `id` at line 15"),
     ("a = x * 2|n = len(locals())|return xp.tile(x, 2).sum()", "`work` uses `locals()`"),
+    pytest.param("return x" + " + x" * 400, "nests too deeply", id="a long sum"),
     ("y = weighted(x)|n = id(y)|return y.sum()", "it is passed to `id` at line 15"),
     (
         "a = x * 2|xp.concatenate([x, x])|a = None|return xp.concatenate([x, x, x]).size",
@@ -191,6 +192,12 @@ def test_an_array_that_a_kernel_has_read_can_be_freed(dm, cp):
     with dm.profile() as p:
         work()
     assert [(item.kind, item.peak_after) for item in p.advice] == [("free_earlier", 12 * 2**20)]
+
+
+def test_a_constant_stays_in_a_loop_over_devices(profile, xp):
+    body = "t = []|for i in range(4):| cupy.cuda.Device(0).use()| t.append(xp.eye(400))|return 0"
+    p, _ = profile(f"import cupy\n{program(xp, body)}")
+    assert "hoist" not in [item.kind for item in p.advice]
 
 
 def test_no_advice_after_a_read(dm, cp):

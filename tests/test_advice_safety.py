@@ -33,6 +33,8 @@ TRAPS = {
     "the input, through asarray": "a = np.asarray(x, dtype='f8')|b = a * 2|return b[0]",
     "the input, through astype": "a = x.astype('f8', copy=False)|b = a * 2|return b[0]",
     "the input, through ravel": "a = x.T.ravel()|b = a * 2|return b[0]",
+    "one of two variables": "a = x * 2|c = x * 3|b = -(a if x.ndim else c)|return b[0] + a[0]",
+    "the output of another op": "a = x * 2|b = -np.add(a, 1, out=a)|return b[0] + a[0]",
     "integers that become floats": "a = x * 2|b = a / 3|return b[0]",
     "a result in another order": "a = x * 2|b = a + np.ones_like(x, order='C')|return b.strides",
 }

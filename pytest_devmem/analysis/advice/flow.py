@@ -53,6 +53,8 @@ class Flows:
                 self._known[function] = Flow(self, source, function)
             except Obstacle as obstacle:
                 self._known[function] = str(obstacle)
+            except RecursionError:
+                self._known[function] = f"`{function.name}` has an expression that nests too deeply"
             finally:
                 self._depth -= 1
         found = self._known[function]

@@ -14,7 +14,7 @@ from pytest_devmem.analysis.advice.names import Names
 from pytest_devmem.analysis.advice.program import Program, require_all_uses_seen
 from pytest_devmem.analysis.advice.source import Loop, may_jump, quoted, target_name, with_name
 from pytest_devmem.analysis.advice.values import Form, Hazard
-from pytest_devmem.analysis.advice.vocabulary import CONSTRUCTORS, METADATA
+from pytest_devmem.analysis.advice.vocabulary import CONSTRUCTORS, DEVICE_SWITCHES, METADATA
 from pytest_devmem.analysis.trace import WRITE, Buffer, Change, Moment
 
 _BUILDERS = (CONSTRUCTORS - {"empty"}) | {"array", "asarray"}
@@ -40,6 +40,8 @@ def hoist(flows: Flows, buffer: Buffer, moment: Moment) -> Iterator[Proposal]:
     for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
         if not _is_invariant(program, flow, loop, argument):
             return
+    if any(getattr(node, "attr", None) in DEVICE_SWITCHES for node in ast.walk(loop)):
+        raise Obstacle("one copy cannot serve every round: the loop may change the device")
     if why := flow.heap.hazard([call], *_CHANGES):
         raise Obstacle(f"one copy cannot serve every round: {why}")
     if flow.gives_to_caller({call}):

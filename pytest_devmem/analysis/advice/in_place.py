@@ -102,15 +102,15 @@ def _require_sole_owner(program: Program, flow: Flow, chain: _Chain) -> None:
         raise Obstacle("it may be a view, or an array that others hold")
     if why := flow.held_out_of_sight(origins, statement, as_run=False):
         raise Obstacle(why)
-    if not isinstance(first, ast.Name):
+    if origins == {first}:  # It is made on the spot, unlike `a`, or `a if test else b`.
         return
 
     live = flow.live.after[statement] - replaced(statement) | flow.live.on_error[statement]
     # The first op reads its other operand before it writes, unless that is a view of the array.
     other = chain[0].other
     is_apart = other and not origins & flow.heap.reach(flow.values[other].origins)
-    is_same = isinstance(other, ast.Name) and other.id == first.id
-    read_first = {first, *(ast.walk(other) if other and (is_apart or is_same) else ())}
+    is_same = isinstance(other, ast.Name) and other.id == getattr(first, "id", None)
+    read_first = {*ast.walk(first), *(ast.walk(other) if other and (is_apart or is_same) else ())}
     for node in ast.walk(statement):
         if node not in read_first and isinstance(node, ast.Name):
             live |= reads(node)

@@ -76,6 +76,8 @@ class Search:
                 attempt.proposals.extend(rule(self._flows, buffer, moment))
             except Obstacle as obstacle:
                 attempt.obstacles.append(str(obstacle))
+            except RecursionError:
+                attempt.obstacles.append("its expression nests too deeply")
         return attempt
 
     def _replay(self, proposal: Proposal) -> _Outcome:

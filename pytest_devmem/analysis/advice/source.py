@@ -89,7 +89,7 @@ class Source:
         self.lines = linecache.getlines(file)
         try:
             self.tree = ast.parse("".join(self.lines))
-        except (SyntaxError, ValueError):
+        except (SyntaxError, ValueError, RecursionError):
             self.tree = ast.Module([], [])
         self.parent = {c: n for n in ast.walk(self.tree) for c in ast.iter_child_nodes(n)}
         self._by_end: dict[tuple[int | None, int | None], list[ast.expr | ast.stmt]] = {}

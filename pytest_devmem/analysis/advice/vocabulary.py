@@ -65,6 +65,9 @@ COLLECTORS = _words("list tuple zip enumerate reversed sorted sum min max abs an
 # Calls that can read their caller's variables by name, as numexpr and pandas do.
 SEE_ALL_VARIABLES = _words("locals vars eval exec _getframe currentframe evaluate query")
 
+# Calls that change the current device or stream until further notice.
+DEVICE_SWITCHES = _words("use setDevice set_device")
+
 # Context managers that let every exception through.
 TRANSPARENT_MANAGERS = _words("errstate catch_warnings Device nullcontext")
 

@@ -57,7 +57,8 @@ FRESH = """
     np.ones((12, 12), 'f4') | np.full(A.shape, 2) | np.array(A) | np.where(A > 1, A, B)
     A - A.mean() | A / A.sum(axis=1, keepdims=True) | A + B[0] | A * B.T | A @ B | A * len(seen)
     np.cumsum(A, 0) | np.sort(A) | A * np.float64(2) | np.clip(A, 1, 2) | A - B[::-1]
-    A[:, :] + 2 * B[::-1] - A[::-1] | np.exp(A - 1) | np.sqrt(A * A + 1) | A * np.ones(12)"""
+    A[:, :] + 2 * B[::-1] - A[::-1] | np.exp(A - 1) | np.sqrt(A * A + 1) | A * np.ones(12)
+    x * np.ones(12) | y - np.arange(12)"""
 SHARED = """
     A | A.T | A[:] | A[::-1] | A.real | np.asarray(A) | np.asarray(A, dtype='f8') | same(A)
     A.astype('f8', copy=False) | A.ravel().reshape(A.shape) | np.ascontiguousarray(A) | A.conj()
@@ -68,6 +69,7 @@ SHARED = """
     [each for each in (A, B)][0] | (lambda: A)() | np.einsum('ij->ij', A) | np.split(A, 1)[0]"""
 CONSTANTS = """
     np.ones((12, 12)) | np.zeros(shape) | np.ones(SHAPE) | np.eye(12) | np.full(x.shape, 2.5)
+    np.zeros((12, 12)) | np.full((12, 12), 3) | np.ones(y.shape, y.dtype) | np.ones((12, 12), 'i4')
     np.array(y) | np.array(A) | np.asarray(A, dtype='f8') | np.full((12, 12), len(seen))"""
 EFFECTS = """
     A += 1 | A *= B | A[0] = 3 | A[1] = B[2] | A.flat[len(seen)] = 5 | A.real[0] = 2 | A.fill(2)

@@ -1,6 +1,8 @@
 """Taking advice leaves a program's results as they were, for other inputs too."""
 
 import collections
+import contextlib
+import itertools
 import sys
 
 import numpy as np
@@ -71,19 +73,26 @@ SAMPLES = {"b": "?", "i": "i1 u1 i8", "f": "f2 f4 f8", "c": "c8 c16", "x": "m8[s
 SECOND = {Other.SMALL_INT: (0, 2, 127), Other.INT: (-1, 64_999), Other.FLOAT: (0.5, 64_999.0)}
 
 
+def results(xp, name, other, dtype):
+    """The dtypes that a ufunc gives for `dtype`, on either side of its other operand."""
+    a = xp.ones(2, dtype)
+    pairs = [pair for b in SECOND.get(other, [a]) for pair in ((a, b), (b, a))]
+    for arguments in [(a,)] if other is Other.ABSENT else pairs:
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            yield getattr(xp, name)(*arguments).dtype
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_the_dtypes_that_an_op_keeps_are_as_in_numpy():
-    wrong = []
-    for name in vocabulary.UFUNCS:
+@pytest.mark.parametrize("library", ["numpy", "cupy"])
+def test_the_dtype_rules_are_the_librarys(cp, library):
+    xp, kinds = (np, "bifcx") if library == "numpy" else (cp, "bifc")
+    samples = [(kind, dtype) for kind in kinds for dtype in SAMPLES[kind].split()]
+    wrong = set()
+    for name, (kind, dtype) in itertools.product(vocabulary.UFUNCS, samples):
         for other in [Other.ABSENT] if name in vocabulary.UNARY else [Other.SAME_DTYPE, *SECOND]:
-            for dtype in " ".join(SAMPLES[kind] for kind in dtypes.kept(name, other)).split():
-                a = np.ones(2, dtype)
-                pairs = [pair for b in SECOND.get(other, [a]) for pair in ((a, b), (b, a))]
-                for arguments in [(a,)] if other is Other.ABSENT else pairs:
-                    try:
-                        result = getattr(np, name)(*arguments)
-                    except (TypeError, ValueError, OverflowError):
-                        continue
-                    if result.dtype != a.dtype:
-                        wrong.append((name, other, dtype, result.dtype))
-    assert wrong == []
+            for result in results(xp, name, other, dtype):
+                new_kind = {"u": "i", **dict.fromkeys("mMU", "x")}.get(result.kind, result.kind)
+                changed = kind in dtypes.kept(name, other) and result != dtype
+                if changed or new_kind not in dtypes.result(name, frozenset(kind), other):
+                    wrong.add(f"{name} of {dtype} and {other.name} gives {result}")
+    assert sorted(wrong) == []

@@ -284,4 +284,4 @@ def test_helpers_wrappers_and_loops_get_advice(run, pytester):
     assert in_place in said["direct"]
     assert in_place in said["minus_log"]
     assert "`del result` lowers the peak to 2.00 GiB" in said["second_difference"]
-    assert "no advice:" in said["tight"]
+    assert re.search(r"no advice:\n.*1.00 GiB from multiply: .* the caller's array", said["tight"])

@@ -2,14 +2,16 @@
 
 A stack can be a hundred frames deep, and most of them are the same for all of a site's blocks. So
 a stack is shown by the frames at which it parts from the others, and then by one frame of the
-project's own code, which is where the reader can act.
+project's own code, which is where the reader can act. A site with one stack has nothing to be told
+apart from, and is shown with the project's frames that lead to it.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_devmem.model.measurement import Site
+from pytest_devmem.model.measurement import Site, Stack
 from pytest_devmem.model.results import SiteResult
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, printable
@@ -36,14 +38,15 @@ class _Routes(NamedTuple):
 
 def _stacks(site: Site | SiteResult) -> Counter[_Frames]:
     sizes = Counter[_Frames]()
-    if isinstance(site, Site):
-        for size, _, places in site.stacks:
-            sizes[tuple(_Frame(str(p), p.text.strip(), p.installed) for p in places)] += size
-    else:
-        for stack in (stack for stack in site.stacks if not stack.merged):
-            sizes[tuple(_Frame(f.place, f.source, f.installed) for f in stack.frames)] += (
-                stack.bytes
-            )
+    for stack in site.stacks:
+        if isinstance(stack, Stack):
+            frames = [_Frame(str(p), p.text.strip(), p.installed) for p in stack.frames]
+        elif not stack.merged:
+            frames = [_Frame(f.place, f.source, f.installed) for f in stack.frames]
+        else:
+            continue
+        # A comprehension or a lambda has a frame of its own, on the line that calls it.
+        sizes[tuple(frame for frame, _ in itertools.groupby(frames))] += stack.bytes
     return sizes
 
 
@@ -67,8 +70,7 @@ def _route(stack: _Frames, partings: list[int]) -> _Frames:
     callers = range(max(partings, default=1), len(stack))
     # An installed suite has no code of the project's, and its test is then the outermost frame.
     own = [depth for depth in callers if not stack[depth].installed] or callers[-1:]
-    # A site that is the project's already, with one stack, gains most from the test's line.
-    end = own[:1] if partings or stack[0].installed else own[-1:]
+    end = own[:1] if partings else own
     return tuple(stack[depth] for depth in dict.fromkeys([*partings, *end]))
 
 
@@ -81,7 +83,7 @@ def _routes(site: Site | SiteResult) -> _Routes:
     ends = {route[-1] if route else None for route in sizes}
     end = ends.pop() if len(ends) == 1 and not rest else None
     routes = [(route[:-1] if end else route, size) for route, size in sizes.most_common()]
-    return _Routes(routes if len(routes) > 1 else [], end, merged)
+    return _Routes(routes if len(routes) > 1 or (routes and routes[0][0]) else [], end, merged)
 
 
 def _quote(frame: _Frame, quoted: set[_Frame]) -> str:
@@ -94,18 +96,20 @@ def _quote(frame: _Frame, quoted: set[_Frame]) -> str:
 
 def _lines(routes: _Routes, quoted: set[_Frame]) -> Iterator[str]:
     shown, rest = routes.sizes[:_ROUTES], routes.sizes[_ROUTES:]
+    alone = len(shown) == 1 and not routes.merged[0]
     column = max((len(format_size(size)) for _, size in shown), default=0)
     for route, size in shown:
         steps = [printable(frame.place) for frame in route[:-1]]
         if len(steps) > _STEPS:
             steps[1:-1] = [f"({len(steps) - 2} more)"]
         path = f"from {' < '.join([*steps, _quote(route[-1], quoted)])}" if route else "directly"
-        yield f"{format_size(size):>{column}} {path}"
+        yield f"called {path}" if alone else f"{format_size(size):>{column}} {path}"
     if count := len(rest) + routes.merged[0]:
         size = sum(size for _, size in rest) + routes.merged[1]
         yield f"and {format_size(size)} from {counted(count, 'more caller')}"
     if routes.end:
-        yield f"{'all ' * bool(shown)}called from {_quote(routes.end, quoted)}"
+        subject = "which is " if alone else "all " if shown else ""
+        yield f"{subject}called from {_quote(routes.end, quoted)}"
 
 
 def caller_lines(sites: Sequence[Site | SiteResult]) -> tuple[list[list[str]], list[str]]:

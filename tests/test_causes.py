@@ -25,7 +25,7 @@ SOURCE = """
         gc.enable()
 
     @pytest.mark.max_peak("20 MB")
-    def test_failed_retries(): retry()
+    def test_failed_retries(): in_use = cp.empty(50 * MiB, "u1"); retry()
 
     @pytest.fixture
     def retried(): gc.disable(); attempt()
@@ -33,6 +33,11 @@ SOURCE = """
     @pytest.mark.max_peak("20 MB")
     @pytest.mark.max_peak("30 MB", "GPU:0", include_setup=True)
     def test_failed_with_setup(retried): retry()
+
+    @pytest.mark.max_peak(0)
+    def test_failed_with_a_caught_error():
+        in_use = np.empty(MiB)
+        with pytest.raises(ZeroDivisionError) as caught: 1 / 0
 
     go, done = threading.Event(), threading.Event()
 
@@ -105,9 +110,11 @@ def test_failures_and_reports_name_the_same_causes(run):
     assert "through the frame of attempt() and an instance of RuntimeError" in cycle
     assert causes["test_failed_with_setup"][0].startswith("168 MiB of the peak (21 blocks")
 
+    assert causes["test_failed_with_a_caught_error"] == []
+
     (thread,) = causes["test_failed_innocent"]
     assert thread.startswith(
-        "8.00 MiB of the peak (1 block from test_it.py:35) was allocated by the thread "
+        "8.00 MiB of the peak (1 block from test_it.py:40) was allocated by the thread "
         "'loader\\x1b[2J', which test_it.py::test_passed_leaves_a_thread left running."
     )
     assert causes["test_failed_by_its_own_thread"] == []

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pytest_devmem.judging.causes import peak_too_high, with_causes
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.measurement import by_line
-from pytest_devmem.tracking.cycles import find_cycles, saved_garbage
+from pytest_devmem.tracking.cycles import find_cycles, frames_of_test, saved_garbage
 from pytest_devmem.tracking.window import Window
 
 
@@ -22,7 +22,7 @@ def blame(verdicts: Sequence[Verdict], window: Window) -> list[Verdict]:
     cycles = {}
     if garbage:
         cycles = find_cycles(window.native, garbage)
-        garbage.clear()
+        garbage[:] = frames_of_test(garbage)  # They outlive the next collection.
         completed = window.with_garbage(completed)
 
     def explained(verdict: Verdict) -> Verdict:

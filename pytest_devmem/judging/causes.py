@@ -58,8 +58,8 @@ def _garbage(sites: Sequence[Site]) -> str:
     cycle = next((part.holder for site in sites for part in site.parts if part.holder), "")
     return (
         f"{_part_of_peak(sites)} was held by a reference cycle{f' ({cycle})' * bool(cycle)}, so "
-        "only the garbage collector could free it. Breaking the cycle frees each block as soon "
-        "as the program drops it."
+        "only the garbage collector could free it. If the program was done with it before the "
+        "peak, break the cycle."
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from pytest_devmem import _native
 from pytest_devmem.model.locations import Location
+from pytest_devmem.tracking import scope
 from pytest_devmem.tracking.groups import blamed
 from pytest_devmem.tracking.holders import BlockFinder, block_finder
 
@@ -53,6 +54,13 @@ def find_cycles(window: _native.Window, garbage: list[object]) -> dict[Location,
         blamed(site): _describe(_cycle_above(owner, referrers))
         for site, owner in list(by_site.items())[:_MAX_CYCLES]
     }
+
+
+def frames_of_test(garbage: list[object]) -> list[object]:
+    """A caught exception can keep the test's own frame. Its variables were in use to the end."""
+    test = scope.current().test
+    codes = test.functions() if test else ()
+    return [item for item in garbage if type(item) is types.FrameType and item.f_code in codes]
 
 
 def _block_in(item: object, block_of: BlockFinder) -> int | None:

@@ -40,30 +40,53 @@ class Occupancy {
     visit(1, 0, leaves_, from, to, [](Node& node, bool covered) { node.asked |= covered; });
   }
 
+  // Intervals come in order of size, so their nodes are rarely in the cache. This starts to load
+  // the nodes around both ends of one, or else the lists of nodes that were loaded before.
+  // It is inlined because GCC drops a call that does nothing but prefetch.
+  [[gnu::always_inline]] void prefetch(const Interval& interval, bool lists) const {
+    const auto [from, to, size] = interval;
+    if (from >= to) return;
+    for (size_t left = leaves_ + from, right = leaves_ + to - 1; left > 1; left /= 2, right /= 2) {
+      for (const size_t index : {left, left | 1, right & ~size_t{1}, right}) {
+        const Node& node = nodes_[index];
+        if (!lists) {
+          __builtin_prefetch(&node);
+        } else if (node.asked) {
+          __builtin_prefetch(node.all.data());
+          __builtin_prefetch(node.any.data());
+        }
+      }
+    }
+  }
+
   uint64_t place(size_t from, size_t to, uint64_t size) {
     taken_.clear();
+    visited_.clear();
     visit(1, 0, leaves_, from, to, [&](Node& node, bool covered) {
+      if (!node.asked) return;
+      visited_.emplace_back(&node, covered);
       const auto& spans = covered ? node.any : node.all;
       taken_.insert(taken_.end(), spans.begin(), spans.end());
     });
-    std::sort(taken_.begin(), taken_.end());
+    std::sort(taken_.begin(), taken_.end(),
+              [](const Span& a, const Span& b) { return a.first < b.first; });
     uint64_t top = 0, best = 0, best_gap = UINT64_MAX;
     for (const auto& [low, high] : taken_) {
       if (low >= top + size && low - top < best_gap) best = top, best_gap = low - top;
       top = std::max(top, high);
     }
     const uint64_t offset = best_gap == UINT64_MAX ? top : best;
-    visit(1, 0, leaves_, from, to, [&](Node& node, bool covered) {
-      if (node.asked) insert(node.any, {offset, offset + size});
-      if (covered) insert(node.all, {offset, offset + size});
-    });
+    for (const auto& [node, covered] : visited_) {
+      insert(node->any, {offset, offset + size});
+      if (covered) insert(node->all, {offset, offset + size});
+    }
     return offset;
   }
 
  private:
-  struct Node {
+  struct alignas(64) Node {
     std::vector<Span> all, any;
-    bool asked = false;  // only then is `any` ever read
+    bool asked = false;  // some interval covers it; only then are its lists used
   };
 
   template <typename Visit>
@@ -79,6 +102,7 @@ class Occupancy {
   size_t leaves_ = 1;
   std::vector<Node> nodes_;
   std::vector<Span> taken_;
+  std::vector<std::pair<Node*, bool>> visited_;
 };
 
 // Intervals that overlap all hold the last start before the first of them ends.
@@ -110,9 +134,16 @@ std::vector<uint64_t> pack(const std::vector<Interval>& intervals) {
     moments.emplace_back(moment(start), moment(end));
     occupancy.announce(moments.back().first, moments.back().second);
   }
+  std::vector<Interval> queue;  // in moments, and in the order of placing
   for (const size_t index : order)
-    if (const uint64_t size = std::get<2>(intervals[index]))
-      offsets[index] = occupancy.place(moments[index].first, moments[index].second, size);
+    queue.emplace_back(moments[index].first, moments[index].second, std::get<2>(intervals[index]));
+  queue.resize(order.size() + 2);  // so that there is always something to look ahead to
+  for (size_t at = 0; at < order.size(); ++at) {
+    occupancy.prefetch(queue[at + 2], false);
+    occupancy.prefetch(queue[at + 1], true);
+    if (const auto [from, to, size] = queue[at]; size)
+      offsets[order[at]] = occupancy.place(from, to, size);
+  }
   return offsets;
 }
 

@@ -58,11 +58,6 @@ nb::object gpu_block_at(uint64_t address) {
 }
 
 // The bytes of the block that belong to its array. The rest is padding, which nothing has set.
-uint64_t gpu_array_bytes(uint64_t address) {
-  const std::optional<Block> found = ledger.gpu_block_at(address);
-  return found && found->origin.shape.kind ? found->origin.shape.bytes() : 0;
-}
-
 nb::object gpu_array_at(uint64_t address) {
   const std::optional<Block> found = ledger.gpu_block_at(address);
   return found ? to_python(found->origin.shape) : nb::none();
@@ -149,7 +144,6 @@ void bind_ledger(nb::module_& m) {
     track_transfer(checked_device(device), bytes, from, to, ns);
   });
   m.def("gpu_block_at", gpu_block_at);
-  m.def("gpu_array_bytes", gpu_array_bytes);
   m.def("gpu_array_at", gpu_array_at);
   m.def("gpu_blocks", gpu_blocks);
   m.def("set_in_doubt", [](bool in_doubt) { ledger.set_in_doubt(in_doubt); });

@@ -12,7 +12,10 @@ def _line(site: int, size: int, blocks: int) -> tuple[SiteResult]:
 
 
 def brief_result(row: _native.BriefRow) -> DeviceResult:
-    """Its figures are those of the full result. Its lists of sites end after the first."""
+    """Its figures are those of the full result. Its lists of sites end after the first.
+
+    Its ops are only good for adding up: they come in no order, and a name can occur twice.
+    """
     return DeviceResult(
         peak=row.peak,
         peak_low=row.peak,

@@ -34,14 +34,19 @@ void add(OpTotals& sum, const OpTotals& more) {
   sum.add_usage({0, more.allocated, more.workspace, {{}, more.peak}});
 }
 
-std::vector<Named> by_name(const Usage& usage, nb::handle op_name) {
-  std::vector<Named> each, joined;
+std::vector<Named> with_names(const Usage& usage, nb::handle op_name) {
+  std::vector<Named> each;
   // Without the other libraries' hooks, PyTorch's ops would pass for all of them.
-  if (op_name.is_none() || !counts_ops) return joined;
+  if (op_name.is_none() || !counts_ops) return each;
   each.reserve(usage.ops.size());
   for (const auto& [id, op] : usage.ops)
     if (op.occurrences || op.allocated || op.peak.bytes)
       each.push_back({nb::cast<nb::str>(op_name(id)), id, op});
+  return each;
+}
+
+std::vector<Named> by_name(std::vector<Named> each) {
+  std::vector<Named> joined;
   const auto compare = [](const Named& a, const Named& b) {
     return PyUnicode_Compare(a.name.ptr(), b.name.ptr());
   };
@@ -79,7 +84,7 @@ void define_op_rows(nb::module_& m) {
 }
 
 nb::list op_rows(const Usage& usage, nb::handle op_name) {
-  return rows(by_name(usage, op_name), [](const Named& named) {
+  return rows(by_name(with_names(usage, op_name)), [](const Named& named) {
     const OpTotals& op = named.totals;
     return named_op_row(named.name, named.category(), op.occurrences, op.flops,
                         op.read + op.written, op.allocated, op.workspace, to_python(op.peak));
@@ -87,7 +92,7 @@ nb::list op_rows(const Usage& usage, nb::handle op_name) {
 }
 
 nb::tuple op_results(const Usage& usage, nb::handle op_name, nb::handle make_op) {
-  return nb::tuple(rows(by_name(usage, op_name), [&](const Named& named) {
+  return nb::tuple(rows(with_names(usage, op_name), [&](const Named& named) {
     const OpTotals& op = named.totals;
     const nb::tuple values =
         nb::make_tuple(named.name, named.category(), op.occurrences, op.flops, op.read + op.written,

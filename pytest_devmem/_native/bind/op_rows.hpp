@@ -1,6 +1,5 @@
-// A window's ops as Python shows them: one for each name, those that allocated the most first.
-// `op_name` turns a name's number into its text. Several numbers can have the same text.
-// If it is None, no ops are given.
+// A window's ops, for Python. `op_name` turns a name's number into its text, and several numbers
+// can have the same text. If it is None, no ops are given.
 #pragma once
 
 #include "bind/bindings.hpp"
@@ -9,9 +8,10 @@ namespace devmem {
 
 void define_op_rows(nb::module_& m);
 
+// One row for each text, those that allocated the most first.
 nb::list op_rows(const Usage& usage, nb::handle op_name);
 
-// The same ops, each made by `make_op` from the keyword arguments of an `OpResult`.
+// One item for each number, in no order, made by `make_op` from the keywords of an `OpResult`.
 nb::tuple op_results(const Usage& usage, nb::handle op_name, nb::handle make_op);
 
 }  // namespace devmem

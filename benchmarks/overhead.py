@@ -1,6 +1,5 @@
 """What the plugin costs a test suite."""
 
-import shutil
 import statistics
 import subprocess
 from pathlib import Path
@@ -111,8 +110,6 @@ def bfc():
 
 
 def many_tests():
-    from playwright.sync_api import sync_playwright
-
     def suite(count):
         source = f"""
             import numpy as np, pytest
@@ -130,13 +127,6 @@ def many_tests():
     seconds = statistics.mean(run.cpu_seconds for run in few)
     row("20,000 tests with every report, against 2,000: time", many.cpu_seconds / seconds, 10)
     row("the same: memory", many.resident / few[0].resident, 10)
-    row("their HTML page", (FOLDER / "20000.html").stat().st_size / 1e6, 15, " MB")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto((FOLDER / "20000.html").as_uri())
-        page.fill("#filter", "19999")
-        page.wait_for_selector("text=1 of 1 shown")
-        row("that page loaded and filtered", page.evaluate("performance.now()") / 1000, 2, " s")
 
 
 def baselines():

@@ -8,6 +8,7 @@ import features
 import harness
 import overhead
 import pytorch
+import reports
 import stacks
 import suites
 
@@ -16,6 +17,7 @@ BENCHMARKS = [
     *(stacks.stack_time, stacks.stack_memory),
     *(overhead.unused, overhead.report, overhead.numpy_empty, overhead.cupy_empty),
     *(overhead.flat, overhead.bfc, overhead.many_tests, overhead.baselines),
+    *(reports.page, reports.real_page),
     *(features.dry_run, features.profiler, features.analysis),
     *(pytorch.torch_overhead, pytorch.torch_sizing),
     *(emulation.speed, emulation.compilation, emulation.memory),

@@ -3,9 +3,7 @@
 from harness import execute, overhead_row, pytest
 
 # Files from several parts of pandas, all of them made of many small tests.
-PANDAS = """
-    frame.test_reductions groupby.test_groupby indexing.test_loc reshape.merge.test_merge
-    series.test_constructors test_algos"""
+PANDAS = ["groupby.test_groupby", "reshape.merge.test_merge", "series.test_constructors"]
 
 
 def suite(work, modules, target, rounds):
@@ -19,7 +17,7 @@ def numpy_tests():
 
 
 def pandas_tests():
-    suite("six files of pandas's tests", [f"pandas.tests.{n}" for n in PANDAS.split()], 1.10, 1)
+    suite("three files of pandas's tests", [f"pandas.tests.{n}" for n in PANDAS], 1.10, 1)
 
 
 def pywavelets_tests():

@@ -54,7 +54,9 @@ def try_call(devmem, function, arguments):
     with devmem.measure(device="GPU:0") as window:
         try:
             eval(f"function({arguments})", names)
-        except (Exception, EndlessRead):
+        except EndlessRead:
+            pass  # The arguments fit, and the call waits on a value.
+        except Exception:
             raised = True
     if window.doubt:
         return "not simulated" if "simulated" in window.doubt.cause else "value-dependent", raised

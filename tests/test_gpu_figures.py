@@ -114,8 +114,10 @@ def test_a_worker_that_cannot_start_is_not_blamed_on_a_query():
 
 
 def test_the_commands_work_in_a_checkout_after_an_ordinary_install(tmp_path):
-    installed = tmp_path / "site" / "pytest_devmem"
-    shutil.copytree(ROOT / "pytest_devmem", installed, ignore=shutil.ignore_patterns("_native"))
+    checkout, installed = (tmp_path / name / "pytest_devmem" for name in ("checkout", "site"))
+    # A checkout has the folder of the module's sources, and an install has the module instead.
+    for copy, left_out in ((checkout, "*.so"), (installed, "_native")):
+        shutil.copytree(ROOT / "pytest_devmem", copy, ignore=shutil.ignore_patterns(left_out))
     shutil.copy(_native.__file__, installed)
     script = tmp_path / "script.py"
     script.write_text("import numpy, pytest_devmem.api as api; numpy.empty(2**20); print(api)")
@@ -123,7 +125,7 @@ def test_the_commands_work_in_a_checkout_after_an_ordinary_install(tmp_path):
     path = [str(installed.parent), *(entry for entry in sys.path if entry.endswith("-packages"))]
     out = subprocess.check_output(
         [sys.executable, "-S", "-m", "pytest_devmem", "run", script],
-        cwd=ROOT,
+        cwd=checkout.parent,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(path)},
         text=True,
     )

@@ -11,7 +11,8 @@ needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="
 
 
 @needs_torch
-def test_cpu_tensors(run):
+def test_cpu_tensors(run, monkeypatch):
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # Idle threads would spin on a busy machine.
     source = """
         import threading, torch
         from torch.utils.checkpoint import checkpoint_sequential

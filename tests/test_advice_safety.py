@@ -21,6 +21,7 @@ X = np.arange(N, dtype=float)
 def work(x):
 """
 LOOP = "t = 0|for i in range(3):| {}| t += z.sum()|return t"
+KEPT = "a = x * 2|{}|b = a + 1|return b[0] + r[0][0]"
 # Each body has a change that lowers the peak and looks right, but is not. Lines are split at "|".
 TRAPS = {
     "operands that do not commute": "a = np.array(['a', 'b'] * N, dtype=object)|b = 'id_' + a|"
@@ -37,6 +38,12 @@ TRAPS = {
     "the input, through ravel": "a = x.T.ravel()|b = a * 2|return b[0]",
     "one of two variables": "a = x * 2|c = x * 3|b = -(a if x.ndim else c)|return b[0] + a[0]",
     "the output of another op": "a = x * 2|b = -np.add(a, 1, out=a)|return b[0] + a[0]",
+    "an FFT over no axes": KEPT.format("r = [np.fft.fft2(a, axes=())]"),
+    "a copy of an array of objects": KEPT.format("r = np.array([a, None], dtype=object).copy()"),
+    "a fill value": KEPT.format("r = np.full(2, {0: a})[0]"),
+    "the maximum of objects": KEPT.format("r = np.max([{0: a}])"),
+    "a class's attribute": KEPT.format("r = type('K', (), {'v': [a]}).v"),
+    "an assertion": KEPT.format("try:| assert 0, a|except AssertionError as e:| r = e.args"),
     "integers that become floats": "a = x * 2|b = a / 3|return b[0]",
     "a result in another order": "a = x * 2|b = a + np.ones_like(x, order='C')|return b.strides",
 }

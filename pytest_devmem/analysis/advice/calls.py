@@ -114,7 +114,8 @@ class Calls:
         builtin = program.names(self._source).builtin(callee)
         if builtin == "abs" and self._program.ufunc_at(self._source, node):
             return self._elementwise(node, "absolute", arguments)
-        if builtin in vocabulary.CONSUMERS:
+        makes_class = builtin == "type" and len(arguments) > 1
+        if builtin in vocabulary.CONSUMERS and not makes_class:
             return Value(form=Form.NUMBER) if builtin in ("len", "int", "float") else Value()
         if builtin in vocabulary.COLLECTORS and all(k.arg != "key" for k in node.keywords):
             if builtin in ("sum", "abs") and program.gave_new_memory(self._source, node):
@@ -199,10 +200,12 @@ class Calls:
         parts = [self._values[argument] for argument in positional]
         read = parts + [self._values[argument] for argument in keywords.values()]
         plain = not _is_unpacked(node) and set(keywords) <= vocabulary.HARMLESS_KEYWORDS
-        if name == "array" and any(part.form is Form.CONTAINER for part in parts):
+        # Over no axes at all, an FFT returns its argument.
+        plain &= not (name.startswith("fft.") and "axes" in keywords)
+        if not self._worked_on_numbers(node):
             # An array of objects keeps the items of a list. Any other array copies them.
-            outputs = [op.output for op in self._program.ops_at(self._source, node)]
-            plain &= bool(outputs) and not any(o and o.dtype == "object" for o in outputs)
+            holders = [value for value in read if not value.is_array]
+            self._heap.mark(Hazard.LENT, holders, _passed(node))
         if plain and len(parts) <= vocabulary.NEW_ARRAY.get(name, -1):
             if out is None and name in vocabulary.UFUNCS and not keywords:
                 return self._elementwise(node, name, parts)
@@ -214,6 +217,13 @@ class Calls:
         if name in vocabulary.MAYBE_VIEW and out is None and not _is_unpacked(node):
             return self.maybe_view(node, read)._replace(form=Form.ARRAY)
         return self._library_call(node, read + ([self._values[out]] if out else []))
+
+    def _worked_on_numbers(self, node: ast.Call) -> bool:
+        """True if the call was seen to run, and with no array of objects."""
+        ops = self._program.ops_at(self._source, node)
+        arrays = [array for op in ops for array in (*op.inputs, op.output) if array]
+        on_gpu = bool(ops) and not self._program.trace.on_host and not arrays
+        return on_gpu or (bool(arrays) and all(array.dtype != "object" for array in arrays))
 
     def _described(
         self,

@@ -69,8 +69,9 @@ class Evaluator:
             self.bind(variables, statement.name, Value(), statement)
         else:
             values = self._children(statement, variables)
-            if isinstance(statement, ast.Raise):
-                self._heap.mark(Hazard.ESCAPED, values, f"it is raised at line {statement.lineno}")
+            if isinstance(statement, (ast.Raise, ast.Assert)):
+                raised = values[1:] if isinstance(statement, ast.Assert) else values
+                self._heap.mark(Hazard.ESCAPED, raised, f"it is raised at line {statement.lineno}")
 
     def assign(self, target: ast.expr, value: Value, variables: Variables) -> None:
         if isinstance(target, ast.Name):

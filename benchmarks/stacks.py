@@ -3,7 +3,7 @@
 from harness import execute, overhead_row, pytest, row, write
 
 SOURCE = """
-    import numpy, pytest
+    import numpy, pytest, time
     def third(): return numpy.empty(256)
     def second(): return third()
     def first(): return second()
@@ -14,7 +14,9 @@ SOURCE = """
     @pytest.mark.filterwarnings("ignore")
     @pytest.mark.max_peak("1 MiB")
     def test_it():
+        start = time.process_time()
         nested({depth}, loop)
+        print("RESULT", time.process_time() - start)  # seen only with -s
 """
 
 
@@ -24,9 +26,11 @@ def budgeted(name, call, count=10**6, depth=0):
 
 def stack_time():
     cases = {
-        "10^6 `np.empty(256)` under a budget, with stacks": budgeted("direct", "numpy.empty(256)"),
+        "10^6 `np.empty(256)` with stacks: the pytest run": budgeted("direct", "numpy.empty(256)"),
         "the same, each through three helpers": budgeted("helpers", "first()"),
         "the same, 200 frames deep": budgeted("deep", "first()", depth=200),
+        # Longer, so that the processes' loops overlap whatever their start-up takes.
+        "three helpers: the loop alone": [*budgeted("alone", "first()", 3 * 10**6), "-s"],
     }
     for work, tests in cases.items():
         overhead_row(work, tests, 2, 3, flags=())

@@ -14,6 +14,8 @@ target_include_directories(_native PRIVATE pytest_devmem/_native)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers -fno-plt)
 # Counters that were just stored one by one would be loaded in pairs, which stalls the processor.
 target_compile_options(_native PRIVATE -fno-tree-slp-vectorize)
+# Python.h has to come before the C library's headers. Python 3.15 redefines their macros otherwise.
+target_compile_options(_native PRIVATE "SHELL:-include Python.h")
 
 if(DEVMEM_SANITIZE)
   target_compile_options(_native PRIVATE -g -O1 -fsanitize=${DEVMEM_SANITIZE} -fno-sanitize-recover=all)

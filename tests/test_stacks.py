@@ -168,7 +168,8 @@ def test_a_stack_has_every_running_line_and_only_real_calls(calls):
 
 def test_recursion_gives_few_and_short_stacks():
     def deep(depth):
-        return make(8), deep(depth - 1) if depth else None
+        one = make(8)  # Python 3.10 cannot tell two calls on one line apart.
+        return one, deep(depth - 1) if depth else None
 
     def tree(depth):
         if not depth:

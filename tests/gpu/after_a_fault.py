@@ -39,7 +39,9 @@ class TestTheFault:
         yield
         repair()
 
-    def test_passed_every_later_call_fails(self):
+    def test_passed_every_later_call_fails(self, monkeypatch):
+        # CuPy 13 cannot raise where it looks up the current stream, and reports the error instead.
+        monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
         x, event = cp.zeros(9), cp.cuda.Event()
         fault()
         for call in (runtime.deviceSynchronize, runtime.memGetInfo, x.get, event.record) * 2:

@@ -137,5 +137,6 @@ def test_passed_guards_of_a_block_past_the_limit(size):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.max_peak(1024, device="CPU")
 def test_passed_the_card_takes_nothing_from_the_host():
+    np.empty(1)  # A budget that sees no allocation warns, and on NumPy 1.26 CuPy makes none here.
     arrays = [cp.ones(MiB // 8) for _ in range(100)]
     cp.sort(arrays[0])

@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import linecache
 import re
 import sys
 import textwrap
@@ -198,6 +199,19 @@ def test_a_constant_stays_in_a_loop_over_devices(profile, xp):
     body = "t = []|for i in range(4):| cupy.cuda.Device(0).use()| t.append(xp.eye(400))|return 0"
     p, _ = profile(f"import cupy\n{program(xp, body)}")
     assert "hoist" not in [item.kind for item in p.advice]
+
+
+def test_an_edited_file_is_read_again(dm):
+    kinds = []
+    for last in ("0", "a[0]"):
+        source = program(np, f"a = xp.ones(9999)|b = xp.ones(9999)|return {last}")
+        linecache.cache["/edited.py"] = 0, None, source.splitlines(keepends=True), "/edited.py"
+        module = {}
+        exec(compile(source, "/edited.py", "exec"), module)
+        with dm.profile() as p:
+            module["work"](None)
+        kinds.append([item.kind for item in p.advice])
+    assert kinds == [["free_earlier"], []]
 
 
 def test_no_advice_after_a_read(dm, cp):

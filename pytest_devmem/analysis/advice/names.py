@@ -1,12 +1,16 @@
 """What the names in a file refer to, as far as its imports and definitions say."""
 
 import ast
+import functools
+import linecache
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import final
 
 from pytest_devmem.analysis.advice.source import SCOPES, Function, Source, dotted
+
+_FILES_KEPT = 64
 
 
 def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
@@ -20,7 +24,8 @@ def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
 @final
 class Names:
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self.source = source
+        self._captured: dict[Function, set[str]] = {}
         self._bindings: dict[ast.AST, dict[str, list[ast.AST]]] = {}
         declared = (node for node in source.parent if isinstance(node, (ast.Global, ast.Nonlocal)))
         self.shared = {name for node in declared for name in node.names}
@@ -48,10 +53,10 @@ class Names:
         """The function or module whose variable `name` is, when it is used at `where`."""
         functions = (
             up
-            for up in self._source.ancestors(where)
+            for up in self.source.ancestors(where)
             if isinstance(up, SCOPES) and not isinstance(up, ast.ClassDef)
         )
-        return next((up for up in functions if name in self.bound_in(up)), self._source.tree)
+        return next((up for up in functions if name in self.bound_in(up)), self.source.tree)
 
     def bindings(self, name: str, where: ast.AST) -> list[ast.AST]:
         return self.bound_in(self.scope_of(name, where)).get(name, [])
@@ -72,7 +77,7 @@ class Names:
     def _path(self, binding: ast.AST) -> tuple[str, ...]:
         if not isinstance(binding, ast.alias):
             return ()
-        statement, parts = self._source.parent[binding], binding.name.split(".")
+        statement, parts = self.source.parent[binding], binding.name.split(".")
         if not isinstance(statement, ast.ImportFrom):
             return tuple(parts if binding.asname else parts[:1])
         start = self._package[: len(self._package) + 1 - statement.level] if statement.level else []
@@ -92,9 +97,9 @@ class Names:
         bindings = self.bindings(name, where) if name not in self.shared else []
         assigned = [binding for binding in bindings if not isinstance(binding, ast.arg)]
         for target in assigned:
-            above = self._source.parent[target]
+            above = self.source.parent[target]
             if isinstance(above, ast.Tuple) and above.elts[0] is target:
-                above = self._source.parent[above]
+                above = self.source.parent[above]
             if not isinstance(above, ast.Assign):
                 return False
             value = above.value
@@ -106,6 +111,8 @@ class Names:
 
     def captured(self, function: Function) -> set[str]:
         """The variables that code may read at a time that the function's own text does not show."""
+        if function in self._captured:
+            return self._captured[function]
         found = set(self.shared)
         for node in own_nodes(function):
             lazy = isinstance(node, ast.GeneratorExp) and not self._is_consumed(node)
@@ -115,9 +122,21 @@ class Names:
                 outside = getattr(node, "args", None), *getattr(node, "decorator_list", ())
                 found |= inside - set(own)
                 found |= {dotted(n)[0] for o in outside if o for n in ast.walk(o) if dotted(n)}
+        self._captured[function] = found
         return found
 
     def _is_consumed(self, generator: ast.GeneratorExp) -> bool:
-        call = self._source.parent[generator]
+        call = self.source.parent[generator]
         eager = ("sum", "tuple", "list", "min", "max", "any", "all", "sorted")
         return isinstance(call, ast.Call) and self.builtin(call.func) in eager
+
+
+def names_in(file: str) -> Names:
+    """Tests share what depends only on a file's text, since most of them run the same files."""
+    lines = tuple(linecache.getlines(file))
+    return _parsed(file, lines) if lines else Names(Source(file, lines))
+
+
+@functools.lru_cache(_FILES_KEPT)
+def _parsed(file: str, lines: tuple[str, ...]) -> Names:
+    return Names(Source(file, lines))

@@ -11,7 +11,7 @@ from typing import NamedTuple, final
 
 from pytest_devmem.analysis.advice import vocabulary
 from pytest_devmem.analysis.advice.finding import Obstacle
-from pytest_devmem.analysis.advice.names import Names
+from pytest_devmem.analysis.advice.names import Names, names_in
 from pytest_devmem.analysis.advice.source import Function, Source, dotted, operands
 from pytest_devmem.analysis.trace import EXPORTED, GRAPH, POINTERS, RESULT, Buffer, Step, Trace
 from pytest_devmem.model.locations import Location
@@ -51,8 +51,7 @@ class Program:
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self._sources: dict[str, Source] = {}
-        self._names: dict[Source, Names] = {}
+        self._files: dict[str, Names] = {}
         self._frames: dict[int, dict[Function, Frame]] = {}
         self._origins: dict[tuple[int, ...], dict[Function, Origin]] = {}
         self._positions: dict[Function, list[ast.AST | None]] = {}
@@ -67,14 +66,12 @@ class Program:
             self._by_stack[id(step.stack)].append(index)
 
     def source(self, file: str) -> Source:
-        if file not in self._sources:
-            self._sources[file] = Source(file)
-        return self._sources[file]
+        if file not in self._files:
+            self._files[file] = names_in(file)
+        return self._files[file].source
 
     def names(self, source: Source) -> Names:
-        if source not in self._names:
-            self._names[source] = Names(source)
-        return self._names[source]
+        return self._files[source.file]
 
     def node(self, place: Location) -> ast.expr | ast.stmt | None:
         return self.source(place.file).node_at(place)

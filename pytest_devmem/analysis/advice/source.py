@@ -2,7 +2,6 @@
 
 import ast
 import copy
-import linecache
 from collections.abc import Callable, Iterator
 from typing import final
 
@@ -84,9 +83,8 @@ def target_name(statement: ast.AST) -> str | None:
 class Source:
     """A file's tree, and edits to its text. A file that cannot be parsed has an empty tree."""
 
-    def __init__(self, file: str) -> None:
-        self.file = file
-        self.lines = linecache.getlines(file)
+    def __init__(self, file: str, lines: tuple[str, ...]) -> None:
+        self.file, self.lines = file, lines
         try:
             self.tree = ast.parse("".join(self.lines))
         except (SyntaxError, ValueError, RecursionError):

@@ -4,8 +4,11 @@ A shared machine's speed can halve from one second to the next. So the variants 
 time on one core, where they take turns every few milliseconds, and their CPU times are compared.
 """
 
+import math
 import os
 import re
+import resource
+import signal
 import statistics
 import subprocess
 import sys
@@ -18,6 +21,7 @@ from typing import NamedTuple
 FOLDER = Path(tempfile.mkdtemp(prefix="devmem-benchmarks-"))
 ENVIRONMENT = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
 ENVIRONMENT["PYTHONHASHSEED"] = "0"  # Each variant then has the same sets and dictionaries.
+ENVIRONMENT["TMPDIR"] = str(FOLDER)  # A run that is stopped leaves its temporary files.
 ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
 CORE = {max(os.sched_getaffinity(0))}
 misses = []
@@ -64,11 +68,15 @@ def execute(arguments):
     return _finish(*_start(arguments))
 
 
+def _cost(run):
+    return (*run.results, run.cpu_seconds)[0]
+
+
 def costs(variants):
     """What each variant reports as its first result, or else its whole process's CPU time."""
     started = {name: _start(arguments) for name, arguments in variants.items()}
     runs = {name: _finish(*parts) for name, parts in started.items()}
-    return {name: (*run.results, run.cpu_seconds)[0] for name, run in runs.items()}
+    return {name: _cost(run) for name, run in runs.items()}
 
 
 def ratio(plain, other, rounds=5):
@@ -95,6 +103,22 @@ def peers(plain, variants, rounds=1):
     return ", ".join(f"{name} {ratio(plain, v, rounds):.2f}x" for name, v in variants.items())
 
 
+def memray(tests, most=4, patience=60):
+    """pytest-memray's cost. It is stopped after `most` times the plain run's CPU time, or after
+    `patience` seconds if that is more, since a large suite would take it many minutes."""
+    first, second = _start(tests), _start([*tests, "-pmemray", "--memray"])
+    plain, child = _finish(*first), second[0]
+    limit = math.ceil(max(most * plain.cpu_seconds, patience))
+    resource.prlimit(child.pid, resource.RLIMIT_CPU, (limit, limit))
+    try:
+        other = _finish(*second)
+    except RuntimeError:
+        if child.returncode != signal.SIGKILL:
+            raise
+        return f"pytest-memray over {most}x (stopped)"
+    return f"pytest-memray {_cost(other) / _cost(plain):.2f}x"
+
+
 def row(work, value, target, unit="x", beside="", *, at_least=False, unhooked=None):
     """`unhooked` is the same figure with op hooks off."""
     met = value >= target if at_least else value <= target
@@ -110,5 +134,5 @@ def overhead_row(work, tests, target, rounds, *, flags=("--devmem-report",), oth
     """A pytest run with the plugin, with and without op hooks, beside pytest-memray."""
     ours = [*tests, "-pdevmem", *flags]
     found = ratios(tests, {"on": ours, "off": [*ours, "--no-devmem-op-hooks"]}, rounds)
-    beside = peers(tests, {"pytest-memray": [*tests, "-pmemray", "--memray"], **(others or {})})
+    beside = ", ".join(filter(None, [memray(tests), peers(tests, others or {})]))
     row(work, found["on"], target, beside=beside, unhooked=found["off"])

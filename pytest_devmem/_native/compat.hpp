@@ -7,6 +7,10 @@
 #include <algorithm>
 #include <cstdint>
 
+#ifdef Py_GIL_DISABLED
+#error "pytest-devmem relies on the GIL, so it does not support free-threaded Python"
+#endif
+
 #if PY_VERSION_HEX < 0x030C0000
 #define PyUnstable_Eval_RequestCodeExtraIndex _PyEval_RequestCodeExtraIndex
 #define PyUnstable_Code_GetExtra _PyCode_GetExtra

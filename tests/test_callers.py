@@ -58,10 +58,10 @@ def suite(run, pytester):
 
 
 def explanation(result, name):
-    """A failure's lines, without their indentation and the carets."""
+    """A failure's lines, without their indentation and the op under each site."""
     text = re.split(r"\n[_=]+ ", result.out.partition(f"_ {name} _")[2])[0]
-    lines = [line[1:] for line in text.splitlines() if line.startswith("E ") and "^" not in line]
-    return [" ".join(line.split()) for line in lines]
+    lines = [line[1:] for line in text.splitlines() if line.startswith("E ")]
+    return [" ".join(line.split()) for line in lines if "empty uint8[" not in line]
 
 
 def test_failures_show_callers_and_baselines_do_not_keep_them(suite, monkeypatch):

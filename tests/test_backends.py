@@ -82,3 +82,15 @@ def test_a_faulty_watch_fails_budgets_and_no_other_test(run, pytester, fault):
     result = run(source, "--devmem-report")
     result.assert_named_outcomes()
     assert "the mylib backend failed" in result.messages["test_failed_budget"]
+
+
+def test_a_watch_that_returns_nothing_leaves_its_device_unmeasured(run, pytester):
+    forgetful = RECORDS.replace("return report", "return lambda: None")
+    pytester.makepyfile(mylib=LIBRARY, conftest=forgetful)
+    result = run("""
+        import mylib
+        @pytest.mark.max_peak(300, "GPU:0")
+        def test_failed_unseen(): mylib.LOG.append((__file__, 6, 1000))
+    """)
+    result.assert_named_outcomes()
+    assert "unmeasured" in result.messages["test_failed_unseen"]

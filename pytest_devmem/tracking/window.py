@@ -53,9 +53,7 @@ def _start_watch(backend: Backend) -> _Watch | None:
 
 def _end_watch(backend: Backend, watch: _Watch) -> list[External | Unseen]:
     try:
-        if not (found := watch()):
-            return []
-        reports = [item._replace(device=parse_device(item.device)) for item in found]
+        reports = [item._replace(device=parse_device(item.device)) for item in watch()]
         if any(isinstance(item, External) and item.device not in NAMES for item in reports):
             raise ValueError("an External names one device, such as 'GPU:0'")
     except Exception as error:

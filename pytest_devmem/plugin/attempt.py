@@ -228,8 +228,6 @@ class Attempt:
         if self._session:
             self.profile, self._session = self._session.collect_data(), None
         device = self._options.device and self._default_device()
-        if self._options.compare:
-            self._offer_blame(window)
         if not self.declared:
             return window.close(device)
         # A failure's traceback keeps everything alive, so its leaks are not judged.
@@ -247,14 +245,6 @@ class Attempt:
             wider = [judge(d.budget, whole, name) for d, name in chosen if d.include_setup]
             self.verdicts += [self.policy.with_advice(v, None) for v in blame(wider, outer)]
         return call
-
-    def _offer_blame(self, window: Window) -> None:
-        """The comparison with the baseline comes next, and may find that the peak has grown."""
-        from pytest_devmem.plugin.baselines import BLAME
-
-        stash = self.item.stash
-        stash[BLAME] = lambda verdicts: blame(verdicts, window)
-        self._at_end.append(lambda: stash.__delitem__(BLAME))
 
     def close_setup(self) -> None:
         """Judges the budgets that include the setup, in a test that a read has stopped there."""

@@ -1,11 +1,12 @@
 """`--devmem-save` and `--devmem-compare` over a session."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, final
 
 import pytest
 from msgspec.structs import replace
 
+from pytest_devmem.api.blame import blame
 from pytest_devmem.core.errors import FileRefused
 from pytest_devmem.judging import baselines
 from pytest_devmem.judging.guards import FAILED, entry_of, why_unguarded
@@ -24,9 +25,8 @@ from pytest_devmem.reports import baseline_summary
 from pytest_devmem.storage import baseline
 from pytest_devmem.storage.files import check_writable
 from pytest_devmem.tracking import environment, runtime
+from pytest_devmem.tracking.window import Window
 
-# Adds the causes to verdicts on the call phase that has just ended.
-BLAME = pytest.StashKey[Callable[[Sequence[Verdict]], list[Verdict]]]()
 _RECORD_IT = "if that is intended, record it with --devmem-save"
 _OUTCOMES = {"grew": "exceeded", "same": "held", "improved": "held"}
 
@@ -78,9 +78,12 @@ class Baselines:
         return entry or self._entries.get(self.keys.first_key(item) or "")
 
     def compare(
-        self, item: pytest.Item, result: TestResult, measurement: Measurement
+        self, item: pytest.Item, result: TestResult, measurement: Measurement, window: Window
     ) -> tuple[TestResult, list[Verdict]]:
-        """Gives the result with its comparison, and the verdicts that fail the test."""
+        """Gives the result with its comparison, and the verdicts that fail the test.
+
+        `window` has just been closed, and gave the measurement.
+        """
         comparison = baselines.compare(result, self.entry_for(item), self._rules)
         if comparison is None:
             return result, []
@@ -94,7 +97,7 @@ class Baselines:
             budget, unknown = Budget("baseline", None), Figure(0, 0, None)
             device, reason = measurement.device, found.reason or ""
             verdicts = [Verdict(budget, device, unknown, "undecided", measurement, reason)]
-        verdicts = item.stash[BLAME](verdicts)
+        verdicts = blame(verdicts, window)
         budgets = (*result.budgets, *budget_results(verdicts))
         return replace(result, baseline=found, budgets=budgets), [v for v in verdicts if v.fails]
 

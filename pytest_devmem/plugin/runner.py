@@ -27,6 +27,7 @@ from pytest_devmem.tracking import runtime, sites
 from pytest_devmem.tracking.backend import Backend, Settings
 from pytest_devmem.tracking.registry import registry
 from pytest_devmem.tracking.scope import OpenBudget
+from pytest_devmem.tracking.window import Window
 
 if TYPE_CHECKING:
     from pytest_devmem.api.facade import Devmem
@@ -147,7 +148,7 @@ class Runner:
         try:
             if self._table_only and own is None and not free:
                 self._close_briefly(attempt)
-            verdicts = self._close(attempt, own, free) if attempt.window else []
+            verdicts = self._close(attempt, attempt.window, own, free) if attempt.window else []
             outcome = self._conclude(attempt, own, verdicts, of_fixtures)
             attempt.passed = outcome is None
             if outcome is not own:
@@ -168,7 +169,7 @@ class Runner:
             attempt.result = TestResult(attempt.item.nodeid, "passed", (), {CPU: host}, (), (CPU,))
 
     def _close(
-        self, attempt: Attempt, own: BaseException | None, free: dict[str, int]
+        self, attempt: Attempt, window: Window, own: BaseException | None, free: dict[str, int]
     ) -> list[Verdict]:
         """Ends the call phase's window. Gives the verdicts of the markers and of the baseline."""
         __tracebackhide__ = True
@@ -177,7 +178,7 @@ class Runner:
         attempt.profile = attempt.before_doubt = None
         verdicts = attempt.verdicts
         if self._options.compare and (baselines := self._results.baselines):
-            attempt.result, failed = baselines.compare(item, attempt.result, measurement)
+            attempt.result, failed = baselines.compare(item, attempt.result, measurement, window)
             verdicts = [*verdicts, *failed]
         if self._listeners():
             item.ihook.pytest_devmem_measured(item=item, measurement=measurement)

@@ -96,8 +96,7 @@ class Evaluator:
                     variables[name] = Value(old.origins, bound=old.bound)
             return
         self._heap.mark(Hazard.WRITTEN, [owner], f"it is written at line {target.lineno}")
-        ops = self._program.ops_at(self._source, target)
-        numeric = ops and all(op.inputs and op.inputs[0].dtype != "object" for op in ops)
+        numeric = self._indexed_numbers(target)
         if owner.form is Form.CONTAINER:
             self._heap.refer(owner.origins, [value, *index])
         elif not numeric and not (owner.is_array and "x" not in owner.kinds and owner.c_order):
@@ -196,11 +195,15 @@ class Evaluator:
             self._heap.mark(Hazard.ESCAPED, [owner], why)
         return Value(owner.origins if is_called else frozenset())
 
+    def _indexed_numbers(self, node: ast.Subscript) -> bool:
+        """True if the subscript was seen to run, and never on an array of objects."""
+        ops = self._program.ops_at(self._source, node)
+        return bool(ops) and all(op.inputs and op.inputs[0].dtype != "object" for op in ops)
+
     def _subscript(self, node: ast.Subscript, owner: Value, index: Value) -> Value:
         if owner.form is Form.NUMBER:
             return _NUMBER  # such as an item of a shape
-        ops = self._program.ops_at(self._source, node)
-        numeric = bool(ops) and all(op.inputs and op.inputs[0].dtype != "object" for op in ops)
+        numeric = self._indexed_numbers(node)
         if not numeric and not owner.is_array:
             self._heap.mark(Hazard.LENT, [index], f"it is a key at line {node.lineno}")
             return Value(owner.origins)

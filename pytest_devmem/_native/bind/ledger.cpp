@@ -57,7 +57,6 @@ nb::object gpu_block_at(uint64_t address) {
   return extent_row(found->serial, found->address, found->size.bytes);
 }
 
-// The bytes of the block that belong to its array. The rest is padding, which nothing has set.
 nb::object gpu_array_at(uint64_t address) {
   const std::optional<Block> found = ledger.gpu_block_at(address);
   return found ? to_python(found->origin.shape) : nb::none();

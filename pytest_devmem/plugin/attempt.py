@@ -1,10 +1,8 @@
 """One run of one test: its scope, its windows from setup to teardown, and their verdicts."""
 
 import gc
-import inspect
 import sys
 from collections.abc import Callable, Generator
-from types import CodeType
 from typing import TYPE_CHECKING, Any, NoReturn, final
 
 import pytest
@@ -19,15 +17,16 @@ from pytest_devmem.judging.endings import Circumstances
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.devices import AbsentDevice
-from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import Measurement
 from pytest_devmem.model.refusals import Refusal
 from pytest_devmem.model.results import Stop, TestResult
 from pytest_devmem.plugin import marker_names, markers, out_of_memory, stops, thread_origins
 from pytest_devmem.plugin.internals import skip_at_test
+from pytest_devmem.plugin.item_scope import ItemCode, scope_of
 from pytest_devmem.plugin.options import Options
 from pytest_devmem.plugin.outcomes import SetupError
-from pytest_devmem.tracking import refusals, runtime, scope, sites
+from pytest_devmem.plugin.plain_test import PlainTest
+from pytest_devmem.tracking import refusals, runtime, scope
 from pytest_devmem.tracking.backend import Settings
 from pytest_devmem.tracking.registry import registry
 from pytest_devmem.tracking.window import Window
@@ -35,29 +34,6 @@ from pytest_devmem.tracking.window import Window
 if TYPE_CHECKING:
     from pytest_devmem.profiler.profile import Profile
     from pytest_devmem.profiler.session import DeviceProfilerSession
-
-
-@final
-class _TestCode:
-    def __init__(self, item: pytest.Item) -> None:
-        self._item = item
-
-    @property
-    def first_line(self) -> Location:
-        return Location(str(self._item.path), (self._item.location[1] or 0) + 1)
-
-    def place(self) -> Location:
-        path, line, _ = self._item.reportinfo()
-        name = getattr(self._item, "originalname", self._item.name)
-        first = sites.line_at(str(path), (line or 0) + 1, name)
-        # The first line is a decorator's, if there is one. The `def` tells tests apart.
-        later = (sites.line_at(first.file, first.line + n, name) for n in range(100))
-        return next((place for place in later if f"def {name}(" in place.text), first)
-
-    def functions(self) -> tuple[CodeType, ...]:
-        function: Any = getattr(self._item, "function", None)
-        found = (getattr(each, "__code__", None) for each in (function, inspect.unwrap(function)))
-        return tuple(filter(None, found))
 
 
 @final
@@ -79,18 +55,29 @@ class Attempt:
     _refusal: Refusal | None = None  # the last one
     _session: "DeviceProfilerSession | None" = None
 
-    def __init__(self, item: pytest.Item, options: Options) -> None:
-        self.item, self._options, self.code = item, options, _TestCode(item)
+    def __init__(self, item: pytest.Item, options: Options, plain: PlainTest | None = None) -> None:
+        """With `plain`, it goes on from where that has come to."""
+        self.item, self._options, self.code = item, options, ItemCode(item)
         self.verdicts: list[Verdict] = []  # of markers
         self._at_end: list[Callable[[], None]] = []
         self.measured = options.measures_all
         self.uses_fixture = "devmem" in getattr(item, "fixturenames", ())
-        self.scope = scope.Scope(trusted=options.trust_estimates, test=self.code)
+        self._threads = thread_origins.of(item.config)
+        if plain:
+            self._take_over(plain)
+            return
+        self.scope = scope_of(item, options, self._threads.note(""))
         if options.dry_run:
             self.scope.doubt_listeners.append(self._note_doubt)
-        self._threads = thread_origins.of(item.config)
-        self.scope.threads_left_by = self._threads.note("")
         scope.enter(self.scope)
+
+    def _take_over(self, plain: PlainTest) -> None:
+        self.scope = plain.scope.get()
+        self.called, self.passed = plain.called, plain.passed
+        self.result, self._refusal = plain.result, plain.refusal
+        if plain.window:
+            self.window = Window("call", bare=plain.window)
+            self._at_end.append(refusals.listen(self._note_refusal))
 
     def end(self) -> None:
         if self.window or self.setup_window:

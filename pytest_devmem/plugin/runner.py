@@ -5,25 +5,25 @@ from typing import TYPE_CHECKING, final
 
 import pytest
 
-from pytest_devmem.api.settling import inform, warn
+from pytest_devmem import _native
 from pytest_devmem.backends import builtin_backends
-from pytest_devmem.core.errors import Unmeasured
-from pytest_devmem.judging import cautions, messages
 from pytest_devmem.model.budgets import Verdict
-from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.results import TestResult
 from pytest_devmem.plugin import (
+    conclusions,
     diagnostics,
     fixture_effects,
     internals,
     options,
     outcomes,
     publishing,
+    thread_origins,
 )
 from pytest_devmem.plugin.attempt import Attempt, SetupWindow
-from pytest_devmem.plugin.marker_names import has_marker
+from pytest_devmem.plugin.marker_names import asks_for_us, has_marker
+from pytest_devmem.plugin.plain_test import PlainTest
 from pytest_devmem.plugin.reporting import Results
-from pytest_devmem.tracking import runtime, sites
+from pytest_devmem.tracking import refusals, runtime, sites
 from pytest_devmem.tracking.backend import Backend, Settings
 from pytest_devmem.tracking.registry import registry
 from pytest_devmem.tracking.scope import OpenBudget
@@ -49,13 +49,21 @@ class Runner:
     def __init__(self, config: pytest.Config, results: Results) -> None:
         self._config, self._results = config, results
         self._options = chosen = config.stash[options.KEY]
+        # The running test is one of these two.
         self._attempt: Attempt | None = None
+        self._plain: PlainTest | None = None
         self._declares_for_all = chosen.max_peak is not None or chosen.debug or chosen.allocator
         self._watches_driver = chosen.shows_figures and not chosen.dry_run
+        self._measures_all = chosen.measures_all
         # Without -v, the terminal's table shows only a test's totals, its ops and its top lines.
-        self._table_only = config.get_verbosity() <= 0 and not (
+        table_only = config.get_verbosity() <= 0 and not (
             chosen.files or chosen.save or chosen.compare or chosen.profile or chosen.advise
         )
+        self._allows_plain = not (self._declares_for_all or chosen.dry_run) and (
+            not chosen.measures_all or (table_only and not chosen.device)
+        )
+        self._threads = thread_origins.of(config)
+        config.add_cleanup(refusals.listen(self._note_refusal))
         sites.set_root(str(config.rootpath))
         config.pluginmanager.register(_BuiltIn(), "devmem-backends")
         registry.add(b for listed in config.hook.pytest_devmem_backends() for b in listed)
@@ -69,11 +77,35 @@ class Runner:
             config.pluginmanager.register(self._phases, "devmem-phases")
 
     def _attempt_at(self, item: pytest.Item) -> Attempt:
+        if plain := self._plain:
+            self._attempt, self._plain = Attempt(plain.item, self._options, plain), None
         if self._attempt is None or self._attempt.item is not item:
             if self._attempt:
                 self._end_attempt()
             self._attempt = Attempt(item, self._options)
         return self._attempt
+
+    def _begin_plain(self, item: pytest.Item) -> bool:
+        if self._allows_plain and not (self._plain or self._attempt or runtime.current().cards):
+            self._plain = PlainTest(item, self._options, self._threads)
+            return True
+        return False
+
+    def _end_plain(self, plain: PlainTest) -> bool:
+        """False if it takes an attempt to end it."""
+        if plain.window or not plain.scope.withdraw():
+            return False
+        self._plain, item = None, plain.item
+        self._threads.note(item.nodeid)
+        if self._measures_all:
+            self._results.publish(
+                item, plain.result or TestResult(item.nodeid, "passed", (), {}, ())
+            )
+        return True
+
+    def _note_refusal(self, request: _native.GuessRow, library: str) -> None:
+        if (plain := self._plain) and plain.window:
+            plain.refusal = refusals.describe(request, library)
 
     def _end_attempt(self) -> None:
         attempt, self._attempt = self._attempt, None
@@ -96,6 +128,8 @@ class Runner:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """Runs after pytest has looked at skip marks, and before any fixture."""
         __tracebackhide__ = True
+        if not asks_for_us(item) and self._begin_plain(item):
+            return
         attempt = self._attempt_at(item)
         if self._declares_for_all or attempt.uses_fixture or has_marker(item):
             attempt.declare()
@@ -117,7 +151,7 @@ class Runner:
 
     def check_markers_were_seen(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
-        attempt = self._attempt
+        attempt = self._attempt_at(item) if self._plain else self._attempt
         # With no attempt, this very marker is what started the runner.
         if attempt is None or (attempt.called and attempt.count_marks() != attempt.marks_seen):
             raise outcomes.SetupError("a budget marker was added after setup, so it is unmeasured")
@@ -125,31 +159,33 @@ class Runner:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        attempt = self._attempt_at(item)
-        attempt.called = True
-        of_fixtures = [*attempt.scope.open_budgets]
         watches_driver = self._watches_driver and registry.may_see_gpus
         free = diagnostics.driver_and_pools() if watches_driver else {}
-        if (baselines := self._results.baselines) and baselines.isolates_caches:
-            attempt.mark_caches()
-        if attempt.measured:
-            attempt.open()
+        plain = self._plain
+        wants_more = free or self._listeners()
+        if plain and plain.item is item and not (wants_more or plain.called or plain.scope.made):
+            plain.called, of_fixtures = True, []
+            if self._measures_all:
+                plain.open()
+        else:
+            of_fixtures = self._open(self._attempt_at(item))
         raised: BaseException | None = None
         try:
             yield
         except outcomes.ABORTS:
-            attempt.abandon()
+            self._attempt_at(item).abandon()
             raise
         except BaseException as error:
             raised = error
-        attempt.scope.stop_at_read = None
         waiting = internals.waiting_failures(item)
         own = waiting[0].value if waiting else raised
+        if own is None and self._plain and self._plain.close():
+            return
+        attempt = self._attempt_at(item)
+        attempt.scope.stop_at_read = None
         try:
-            if self._table_only and own is None and not free:
-                self._close_briefly(attempt)
             verdicts = self._close(attempt, attempt.window, own, free) if attempt.window else []
-            outcome = self._conclude(attempt, own, verdicts, of_fixtures)
+            outcome = conclusions.of_call(attempt, own, verdicts, of_fixtures, self._options)
             attempt.passed = outcome is None
             if outcome is not own:
                 waiting.clear()
@@ -160,13 +196,15 @@ class Runner:
         finally:
             own = raised = outcome = None  # A cycle through this frame would keep the arrays.
 
-    def _close_briefly(self, attempt: Attempt) -> None:
-        """Ends the window of a test that has nothing to be judged, if its totals say it all."""
-        if attempt.declared or self._options.device or self._listeners() or not attempt.window:
-            return
-        if host := attempt.window.close_briefly():
-            attempt.window = None
-            attempt.result = TestResult(attempt.item.nodeid, "passed", (), {CPU: host}, (), (CPU,))
+    def _open(self, attempt: Attempt) -> list[OpenBudget]:
+        """Begins the call phase. Gives the blocks that fixtures have left open."""
+        attempt.called = True
+        of_fixtures = [*attempt.scope.open_budgets]
+        if (baselines := self._results.baselines) and baselines.isolates_caches:
+            attempt.mark_caches()
+        if attempt.measured:
+            attempt.open()
+        return of_fixtures
 
     def _close(
         self, attempt: Attempt, window: Window, own: BaseException | None, free: dict[str, int]
@@ -184,57 +222,12 @@ class Runner:
             item.ihook.pytest_devmem_measured(item=item, measurement=measurement)
         return verdicts
 
-    def _conclude(
-        self,
-        attempt: Attempt,
-        own: BaseException | None,
-        verdicts: list[Verdict],
-        of_fixtures: list[OpenBudget],
-    ) -> BaseException | None:
-        __tracebackhide__ = True
-        item, scope = attempt.item, attempt.scope
-        if self._phases:
-            runtime.current().poll()
-        has_blocks = scope.verdicts or scope.open_budgets or scope.unentered
-        if own is None and not (verdicts or attempt.debug or scope.doubt or has_blocks):
-            return None
-        verdicts = [*verdicts, *scope.take_unanswered()]
-        # A finalizer may still leave a block that is open, but it cannot undo a breach.
-        for block in [block for block in scope.open_budgets if block not in of_fixtures]:
-            verdicts += block.abandon() if block.already_breached() else []
-        outcome = outcomes.conclude(own, verdicts, attempt.circumstances)
-        if outcome is own and (failed := [verdict for verdict in verdicts if verdict.fails]):
-            item.add_report_section("call", "devmem", str(messages.failure_of(failed)))
-        if attempt.debug and (damage := diagnostics.overwrites()):
-            if outcome is None or isinstance(outcome, pytest.skip.Exception):
-                return AssertionError(damage)
-            item.add_report_section("call", "devmem", damage)
-        if outcome is None and scope.unentered:
-            where = next(iter(scope.unentered.values()))
-            return Unmeasured(
-                f"the budget at {where} measured nothing: use it in a `with` statement"
-            )
-        if outcome is None and attempt.verdicts:
-            self._caution(attempt)
-        return outcome
-
-    def _caution(self, attempt: Attempt) -> None:
-        __tracebackhide__ = True
-        verdicts, where = attempt.verdicts, attempt.code.first_line
-        written = {id(d.budget) for d in attempt.declared if d.from_marker}
-        warn(cautions.saw_nothing, [v for v in verdicts if id(v.budget) in written], where)
-        if not self._options.device:
-            for_host = {d.budget.kind for d in attempt.declared if d.budget.device == CPU}
-            others = [verdict for verdict in verdicts if verdict.budget.kind not in for_host]
-            warn(cautions.missed_the_host, others, where)
-        inform(cautions.missed_other_memory, verdicts, where)
-
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        attempt = self._attempt_at(item)
-        if attempt.setup_window:  # The call phase never ran.
-            attempt.abandon()
+        is_plain = self._plain.item is item if self._plain else self._begin_plain(item)
+        if not is_plain and (attempt := self._attempt_at(item)).setup_window:
+            attempt.abandon()  # The call phase never ran.
         own: BaseException | None = None
         try:
             try:
@@ -243,32 +236,18 @@ class Runner:
                 raise
             except BaseException as error:
                 own = error
-            if (outcome := self._conclude_teardown(attempt, own)) is not None:
+            if own is None and self._plain and self._end_plain(self._plain):
+                return
+            if (outcome := conclusions.of_teardown(self._attempt_at(item), own)) is not None:
                 raise outcome
         finally:
             own = outcome = None
-            if attempt.measured:
-                self._results.publish(item, publishing.final_result(attempt))
-            self._end_attempt()
-
-    def _conclude_teardown(
-        self, attempt: Attempt, own: BaseException | None
-    ) -> BaseException | None:
-        """A block in a fixture or on another thread can end as late as this."""
-        scope = attempt.scope
-        if own is None and not (scope.open_budgets or scope.verdicts or attempt.debug):
-            return None
-        never_left = [verdict for block in [*scope.open_budgets] for verdict in block.abandon()]
-        # A test that ended early had no chance to leave its blocks.
-        verdicts = [v for v in never_left if attempt.passed or not attempt.called or v.over_limit]
-        verdicts += scope.take_unanswered()
-        if attempt.debug and own is None and (damage := diagnostics.overwrites()):
-            return AssertionError(damage)
-        if own is None and all(verdict.outcome == "held" for verdict in verdicts):
-            return None
-        outcome = outcomes.conclude(own, verdicts, attempt.circumstances)
-        skips_again = outcome is not own and isinstance(outcome, pytest.skip.Exception)
-        return None if skips_again and not attempt.passed else outcome
+            if self._attempt or self._plain:
+                if (attempt := self._attempt_at(item)).measured:
+                    self._results.publish(item, publishing.final_result(attempt))
+                self._end_attempt()
 
     def pytest_sessionfinish(self) -> None:
+        if self._plain:
+            self._attempt_at(self._plain.item)
         self._end_attempt()

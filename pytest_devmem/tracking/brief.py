@@ -1,9 +1,12 @@
 """A result straight from the ledger's totals, for a test that only fills a row of the table."""
 
 from pytest_devmem import _native
-from pytest_devmem.model.results import DeviceResult, SiteResult
+from pytest_devmem.model.results import NO_MEMORY, DeviceResult, OpResult, SiteResult
 from pytest_devmem.model.text import printable
+from pytest_devmem.tracking.bare_window import BareWindow
 from pytest_devmem.tracking.groups import blamed
+from pytest_devmem.tracking.registry import registry
+from pytest_devmem.tracking.sites import op_name
 
 
 def _line(site: int, size: int, blocks: int) -> tuple[SiteResult]:
@@ -11,11 +14,18 @@ def _line(site: int, size: int, blocks: int) -> tuple[SiteResult]:
     return (SiteResult(printable(place.path or place.file), place.line, size, blocks),)
 
 
-def brief_result(row: _native.BriefRow) -> DeviceResult:
-    """Its figures are those of the full result. Its lists of sites end after the first.
+def brief_result(window: BareWindow) -> DeviceResult | None:
+    """Stops the window. None if there is more to say than this, such as a GPU's figures.
 
-    Its ops are only good for adding up: they come in no order, and a name can occur twice.
+    Its figures are those of the full result. Its lists of sites end after the first. Its ops are
+    only good for adding up: they come in no order, and a name can occur twice.
     """
+    if window.stop() or registry.unseen or _native.touched() > 1:
+        return None
+    if (row := window.native.brief(op_name, OpResult)) is None:
+        return None
+    if not row.total:
+        return NO_MEMORY
     return DeviceResult(
         peak=row.peak,
         peak_low=row.peak,

@@ -25,8 +25,8 @@ def blamed(site: int) -> Location:
     Its site is then the runner's call of the test, which says nothing, so the test stands in.
     """
     place = sites.location(site)
-    test = scope.current().test
-    return test.place() if test and sites.calls_tests(place) else place
+    test = scope.current().test if sites.calls_tests(place) else None
+    return test.place() if test else place
 
 
 def _stack(place: Location, row: _native.GroupRow) -> Stack:

@@ -52,7 +52,7 @@ def _never_blame(backend: Backend) -> None:
 class Watcher(Protocol):
     """An open window."""
 
-    def backend_started(self, backend: Backend) -> None: ...
+    def watch(self, backend: Backend) -> None: ...
 
 
 class DeviceTimer(Protocol):
@@ -73,7 +73,7 @@ class Registry:
         self.known: dict[str, Backend] = {}
         self.active: list[Backend] = []
         self.unseen: list[Unseen] = []  # the devices of backends that could not start
-        self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        self.watchers: set[weakref.ref[Watcher]] = set()
         self.may_see_gpus = False  # An active backend can allocate on one.
         self.settings = Settings()
         self.program_listeners: list[Callable[[Program], None]] = []
@@ -109,8 +109,9 @@ class Registry:
         else:
             self.active.append(backend)
             self.may_see_gpus |= backend.devices != (CPU,)
-            for watcher in list(self.watchers):
-                watcher.backend_started(backend)
+            for entry in list(self.watchers):
+                if watcher := entry():
+                    watcher.watch(backend)
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings

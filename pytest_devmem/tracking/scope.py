@@ -236,7 +236,43 @@ class _RaisedElsewhere:
         return self._reached
 
 
+@final
+class Deferred:
+    """A test's scope that is current from now on, but is only made if something asks for it."""
+
+    made: Scope | None = None
+
+    def __init__(self, make: Callable[[], Scope]) -> None:
+        global _deferred
+        self._make, self._thread = make, threading.get_ident()
+        with _lock:
+            current()._devices = _native.exchange_touched(0)
+            _deferred = self
+
+    def get(self) -> Scope:
+        """From now on it is a scope like any other, which needs a `leave`."""
+        global _deferred
+        with _lock:
+            made = self.made or self._make()
+            if _deferred is self:  # Otherwise it is made already, if only by a finalizer just now.
+                made.thread, self.made = self._thread, made
+                _scopes.append(made)
+                _deferred = None
+            return self.made or made
+
+    def withdraw(self) -> bool:
+        """Ends it, unless something has asked for it."""
+        global _deferred
+        with _lock:
+            if self.made:
+                return False
+            _deferred = None
+            _native.exchange_touched(_scopes[-1]._devices)
+            return True
+
+
 _scopes = [Scope()]
+_deferred: Deferred | None = None  # It lies above all of `_scopes`.
 _lock = threading.RLock()
 
 
@@ -245,26 +281,28 @@ def root() -> Scope:
 
 
 def current() -> Scope:
+    if deferred := _deferred:
+        deferred.get()
     return _scopes[-1]
 
 
 def _tell_ledger() -> None:
     """In doubt, allocations and copies no longer raise the low bounds."""
-    scope = _scopes[-1]
+    scope = current()
     _native.set_in_doubt(scope.doubt is not None or scope.computed.free_memory is not None)
 
 
 def enter(scope: Scope) -> None:
     """Makes `scope` the current one, with no device in use yet."""
     with _lock:
-        _scopes[-1]._devices = _native.exchange_touched(0)
+        current()._devices = _native.exchange_touched(0)
         _scopes.append(scope)
         _tell_ledger()
 
 
 def leave(scope: Scope) -> None:
     with _lock:
-        was_current = scope is _scopes[-1]
+        was_current = scope is current()
         _scopes.remove(scope)
         if was_current:
             _native.exchange_touched(_scopes[-1]._devices)
@@ -277,7 +315,7 @@ def join() -> Scope:
     Inside a test or another window, it is theirs. Otherwise it is a new one, which starts with
     what the code outside all windows has read or assumed, since the window may use those values.
     """
-    if (outer := _scopes[-1]).test:
+    if (outer := current()).test:
         return outer
     with _lock:
         scope = outer = current()

@@ -5,13 +5,12 @@ import functools
 import gc
 import itertools
 import threading
-from collections.abc import Callable, Iterable
 from typing import final
 
 from pytest_devmem import _native
 from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.composition import Composition, compose
-from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES, parse_device
+from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
 from pytest_devmem.model.measurement import (
     IDLE,
     Basis,
@@ -23,16 +22,14 @@ from pytest_devmem.model.measurement import (
     Usage,
     by_line,
 )
-from pytest_devmem.model.results import NO_MEMORY, DeviceResult, OpResult
 from pytest_devmem.model.timeline import Span, Timeline
 from pytest_devmem.tracking import external, groups, op_hooks, resident, runtime, scope
-from pytest_devmem.tracking.backend import Backend, External
-from pytest_devmem.tracking.brief import brief_result
+from pytest_devmem.tracking.backend import External
+from pytest_devmem.tracking.bare_window import BareWindow
 from pytest_devmem.tracking.leaks import find_leaks
-from pytest_devmem.tracking.registry import registry, unseen_by
+from pytest_devmem.tracking.registry import registry
 from pytest_devmem.tracking.sites import location, op_name
 
-_Watch = Callable[[], Iterable[External | Unseen]]
 _NO_OPS = (Unseen(CPU, op_hooks.OFF, "op"), Unseen(EACH_GPU, op_hooks.OFF, "op"))
 _with_curves: list[_native.Window] = []  # the open windows that keep a timeline
 
@@ -43,37 +40,23 @@ def gpus_used() -> tuple[str, ...]:
     return tuple(NAMES[n] for n in range(1, mask.bit_length()) if mask >> n & 1) if mask > 1 else ()
 
 
-def _start_watch(backend: Backend) -> _Watch | None:
-    try:
-        return backend.watch()
-    except Exception as error:
-        unseen = unseen_by(backend, f"failed: {error!r}")
-        return lambda: unseen
-
-
-def _end_watch(backend: Backend, watch: _Watch) -> list[External | Unseen]:
-    try:
-        reports = [item._replace(device=parse_device(item.device)) for item in watch()]
-        if any(isinstance(item, External) and item.device not in NAMES for item in reports):
-            raise ValueError("an External names one device, such as 'GPU:0'")
-    except Exception as error:
-        return [*unseen_by(backend, f"failed: {error!r}")]
-    return reports
-
-
 @final
 class Window:
     """A span of time whose allocations are measured. It is open until `close`.
 
     With `curve` it keeps the live bytes over time. With `stacks` it records the callers of each
     site, and which blocks the cycle collector frees. With `process` it also watches resident
-    memory and child processes.
+    memory and child processes. With `bare` it takes over a window that is open already.
     """
 
-    _reports: list[External | Unseen] | None = None
-
     def __init__(
-        self, label: str = "", *, curve: bool = False, stacks: bool = False, process: bool = False
+        self,
+        label: str = "",
+        *,
+        curve: bool = False,
+        stacks: bool = False,
+        process: bool = False,
+        bare: BareWindow | None = None,
     ) -> None:
         self.label, self._stacks = label, stacks
         self._older_threads = groups.thread_names() if threading.active_count() > 1 else {}
@@ -81,17 +64,12 @@ class Window:
         self._began = self._outer.events() if self._outer else []
         if stacks:
             _follow_collections()
-        self._watches = [_start_watch(backend) for backend in registry.active]
-        registry.watchers.add(self)
-        self.native = _native.Window(curve, stacks)
+        self._bare = bare or BareWindow(curve, stacks)
+        self.native = self._bare.native
         if curve:
             _with_curves.append(self.native)
         self._process = resident.Watch() if process and resident.available() else None
         self.scope = scope.join()
-
-    def backend_started(self, backend: Backend) -> None:
-        """The library was imported inside the window, so it is watched from now on."""
-        self._watches.append(_start_watch(backend))
 
     def snapshot(self, default: str | None = None) -> Measurement:
         """The ledger's figures so far. The window stays open."""
@@ -106,7 +84,7 @@ class Window:
                 process = process._replace(resident_rise=0)
             found = find_leaks(self.native) if leaks else None
             runtime.current().poll()
-            reports = self._stop()
+            reports = self._bare.stop()
             measurement = self._measure(self.native.close(op_name), reports, found, default)
             if process or self._outer:
                 return dataclasses.replace(measurement, process=process, spans=self._spans())
@@ -114,33 +92,9 @@ class Window:
         finally:
             self._release()
 
-    def close_briefly(self) -> DeviceResult | None:
-        """The host's totals and ops, and only the top line of its peak and of what it retains.
-
-        This costs a fraction of a `Measurement`. If there is more to say, such as a GPU's figures
-        or a caveat, the result is None, and the window must be closed at once with `close`.
-        """
-        if self._stop() or registry.unseen or self.scope.doubt or _native.touched() > 1:
-            return None
-        row = None if runtime.current().simulated else self.native.brief(op_name, OpResult)
-        if row is None:
-            return None
-        self._release()
-        return brief_result(row) if row.total else NO_MEMORY
-
-    def _stop(self) -> list[External | Unseen]:
-        """Ends the span, and gives what the backends have to add to the ledger's figures."""
-        if self._reports is None:
-            self.native.stop()
-            self._reports = []
-            for backend, watch in zip(registry.active, self._watches, strict=False):
-                self._reports += _end_watch(backend, watch) if watch else ()
-        return self._reports
-
     def _release(self) -> None:
         if self.native in _with_curves:
             _with_curves.remove(self.native)
-        registry.watchers.discard(self)
         scope.release(self.scope)
 
     def with_garbage(self, measurement: Measurement) -> Measurement:

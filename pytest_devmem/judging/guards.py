@@ -5,9 +5,7 @@ from collections.abc import Mapping
 
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.guards import Entry, Guard
-from pytest_devmem.model.results import DeviceResult, SiteResult, Stop, TestResult
-
-FAILED = ("failed", "error")
+from pytest_devmem.model.results import FAILED, DeviceResult, SiteResult, Stop, TestResult
 
 
 def site_key(site: SiteResult) -> str:

@@ -7,6 +7,7 @@ import msgspec
 
 Count = Annotated[int, msgspec.Meta(ge=0)]  # of bytes, or of anything else
 Value = TypeVar("Value")
+FAILED = ("failed", "error")  # the outcomes that fail a run
 _TOTAL = operator.attrgetter("total")
 
 

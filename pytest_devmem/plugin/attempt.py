@@ -43,6 +43,7 @@ class Attempt:
     declared: list[markers.Declaration] = []  # noqa: RUF012
     debug: frozenset[str] = frozenset()
     marks_seen = 0
+    blocks_of_fixtures: tuple[scope.OpenBudget, ...] = ()  # those that were open as the call began
     called = False
     passed = False  # of the call phase
     result: TestResult | None = None  # of the call phase

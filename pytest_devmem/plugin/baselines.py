@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from pytest_devmem.api.blame import blame
 from pytest_devmem.core.errors import FileRefused
 from pytest_devmem.judging import baselines
-from pytest_devmem.judging.guards import FAILED, entry_of, why_unguarded
+from pytest_devmem.judging.guards import entry_of, why_unguarded
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.guards import Entry, comparable_name
 from pytest_devmem.model.measurement import Figure, Measurement
-from pytest_devmem.model.results import BaselineResult, BaselineRun, TestResult
+from pytest_devmem.model.results import FAILED, BaselineResult, BaselineRun, TestResult
 from pytest_devmem.model.summaries import budget_results
 from pytest_devmem.model.text import counted, printable
 from pytest_devmem.model.tolerance import Tolerance

@@ -11,17 +11,12 @@ from pytest_devmem.plugin import diagnostics, outcomes
 from pytest_devmem.plugin.attempt import Attempt
 from pytest_devmem.plugin.options import Options
 from pytest_devmem.tracking import runtime
-from pytest_devmem.tracking.scope import OpenBudget
 
 
 def of_call(
-    attempt: Attempt,
-    own: BaseException | None,
-    verdicts: list[Verdict],
-    of_fixtures: list[OpenBudget],
-    options: Options,
+    attempt: Attempt, own: BaseException | None, verdicts: list[Verdict], options: Options
 ) -> BaseException | None:
-    """`own` is what the test raised, and `of_fixtures` the blocks that were open as it began."""
+    """`own` is what the test raised."""
     __tracebackhide__ = True
     item, scope = attempt.item, attempt.scope
     if options.dry_run:
@@ -31,7 +26,7 @@ def of_call(
         return None
     verdicts = [*verdicts, *scope.take_unanswered()]
     # A finalizer may still leave a block that is open, but it cannot undo a breach.
-    for block in [block for block in scope.open_budgets if block not in of_fixtures]:
+    for block in [block for block in scope.open_budgets if block not in attempt.blocks_of_fixtures]:
         verdicts += block.abandon() if block.already_breached() else []
     outcome = outcomes.conclude(own, verdicts, attempt.circumstances)
     if outcome is own and (failed := [verdict for verdict in verdicts if verdict.fails]):

@@ -9,7 +9,7 @@ from pytest_devmem import _native
 from pytest_devmem.judging.messages import skip_reason
 from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.plugin import collection_reads, outcomes
-from pytest_devmem.plugin.internals import StoppedAtRead
+from pytest_devmem.plugin.internals import ABORTS, StoppedAtRead
 from pytest_devmem.tracking import runtime
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class SimulatedPhases:
         scope.doubt_listeners.append(self._reads.note_in_test)
         try:
             yield from self._stopping(attempt)
-        except outcomes.ABORTS:
+        except ABORTS:
             raise
         except BaseException as error:
             own = error

@@ -8,6 +8,7 @@ import pytest
 
 Decorator = TypeVar("Decorator", bound=pytest.MarkDecorator)
 FixtureWrapper = Callable[[Callable[[Any, Any], Any], Any, Any], Any]
+ABORTS = (KeyboardInterrupt, pytest.exit.Exception)  # These end the run, and not just a test.
 
 
 def check() -> None:

@@ -57,6 +57,11 @@ class Options:
         return self.keeps_curves or self.compare
 
     @property
+    def declares_for_all(self) -> bool:
+        """True if even a test with no marker gets a budget or an allocator."""
+        return bool(self.max_peak is not None or self.debug or self.allocator)
+
+    @property
     def measures_all(self) -> bool:
         outputs = self.report or self.files or self.profile
         return bool(outputs or self.save or self.compare or self.debug or self.max_peak is not None)

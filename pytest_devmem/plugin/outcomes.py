@@ -17,9 +17,7 @@ from pytest_devmem.core.errors import (
 from pytest_devmem.judging import messages
 from pytest_devmem.judging.endings import Circumstances, Raised, ending
 from pytest_devmem.model.budgets import Verdict
-from pytest_devmem.plugin.internals import StoppedAtRead, skip_at_test
-
-ABORTS = (KeyboardInterrupt, pytest.exit.Exception)
+from pytest_devmem.plugin.internals import ABORTS, StoppedAtRead, skip_at_test
 
 
 class SetupError(pytest.fail.Exception):  # type: ignore[misc,name-defined]

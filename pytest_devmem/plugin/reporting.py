@@ -11,12 +11,9 @@ from msgspec.structs import replace
 
 from pytest_devmem import reports
 from pytest_devmem.core.errors import FileRefused
-from pytest_devmem.judging.guards import FAILED
-from pytest_devmem.model.results import Report, TestResult, from_json, to_json
+from pytest_devmem.model.results import FAILED, Report, TestResult, from_json, to_json
 from pytest_devmem.model.text import printable
 from pytest_devmem.plugin import options
-from pytest_devmem.reports import junit
-from pytest_devmem.storage.files import check_writable
 from pytest_devmem.tracking.environment import environment, summary
 
 if TYPE_CHECKING:
@@ -70,7 +67,8 @@ class Results:
         self._options = chosen = config.stash[options.KEY]
         wanted = chosen.shows_figures or chosen.save or chosen.compare
         self._keeps = wanted and not hasattr(config, "workerinput")
-        self._has_junit = bool(getattr(config.option, "xmlpath", None))
+        has_junit = getattr(config.option, "xmlpath", None)
+        self._junit = importlib.import_module("pytest_devmem.reports.junit") if has_junit else None
         self._results: dict[str, TestResult] = {}
         self._outcomes: dict[str, tuple[str, str | None]] = {}  # with pytest's reason
         self._notes: dict[str, None] = {}
@@ -104,6 +102,7 @@ class Results:
             reports.check(reporter, path)
         if chosen.profile:
             from pytest_devmem.profiler.files import can_write_xspace
+            from pytest_devmem.storage.files import check_writable
 
             check_writable(chosen.profile / "x")
             self._written.append(chosen.profile)
@@ -133,7 +132,7 @@ class Results:
                 self._courier = _Courier()
                 self._config.pluginmanager.register(self._courier, "devmem-courier")
             self._courier.parcel = {"result": to_json(result), "key": key}
-        if self._has_junit:
+        if junit := self._junit:
             # A rerun uses the same item, so the last attempt's properties are still there.
             kept = [p for p in item.user_properties if not str(p[0]).startswith(junit.PREFIX)]
             item.user_properties[:] = [*kept, *junit.properties(result)]
@@ -166,7 +165,8 @@ class Results:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if not self._keeps or self._config.option.collectonly:
+        stores = self._reporters or self.baselines
+        if not (self._keeps and stores) or self._config.option.collectonly:
             return
         tests = tuple(self._results[key] for key in sorted(self._results))
         # With xdist, a path that does not exist ends as "no tests", and not as a usage error.

@@ -4,8 +4,8 @@ from pytest_devmem import _native
 from pytest_devmem.model.results import NO_MEMORY, DeviceResult, OpResult, SiteResult
 from pytest_devmem.model.text import printable
 from pytest_devmem.tracking.bare_window import BareWindow
-from pytest_devmem.tracking.groups import blamed
 from pytest_devmem.tracking.registry import registry
+from pytest_devmem.tracking.scope import blamed
 from pytest_devmem.tracking.sites import op_name
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pytest_devmem import _native
 from pytest_devmem.model.locations import Location
 from pytest_devmem.tracking import scope
-from pytest_devmem.tracking.groups import blamed
 from pytest_devmem.tracking.holders import BlockFinder, block_finder
+from pytest_devmem.tracking.scope import blamed
 
 _MAX_OBJECTS, _MAX_CYCLES, _MAX_NAMES = 400_000, 8, 4
 # Nearly every cycle runs through some of these, so they say nothing about it.

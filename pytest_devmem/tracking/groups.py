@@ -17,16 +17,7 @@ from pytest_devmem.model.measurement import (
 )
 from pytest_devmem.model.timeline import Point, Timeline
 from pytest_devmem.tracking import scope, sites
-
-
-def blamed(site: int) -> Location:
-    """A library's decorator on a test allocates with none of the user's lines running.
-
-    Its site is then the runner's call of the test, which says nothing, so the test stands in.
-    """
-    place = sites.location(site)
-    test = scope.current().test if sites.calls_tests(place) else None
-    return test.place() if test else place
+from pytest_devmem.tracking.scope import blamed
 
 
 def _stack(place: Location, row: _native.GroupRow) -> Stack:

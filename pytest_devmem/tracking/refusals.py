@@ -1,18 +1,21 @@
 """News of the requests that a GPU's allocator refuses, at the moment that it does so."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from pytest_devmem import _native
 from pytest_devmem.model.devices import NAMES
-from pytest_devmem.model.refusals import FreeSpace, Refusal
-from pytest_devmem.tracking import groups
 from pytest_devmem.tracking.registry import gpus_ever_used
+from pytest_devmem.tracking.scope import blamed
+
+if TYPE_CHECKING:
+    from pytest_devmem.model.refusals import FreeSpace, Refusal
 
 Listener = Callable[[_native.GuessRow, str], None]  # the request, and "cupy" or "torch"
 
 _listeners: list[Listener] = []
 # By library, how to measure the free memory of the pool that has just refused a request.
-free_space_of: dict[str, Callable[[], FreeSpace | None]] = {}
+free_space_of: dict[str, Callable[[], "FreeSpace | None"]] = {}
 
 
 def listen(listener: Listener) -> Callable[[], None]:
@@ -27,9 +30,12 @@ def _tell(request: _native.GuessRow, library: str) -> None:
         listener(request, library)
 
 
-def describe(request: _native.GuessRow, library: str) -> Refusal:
+def describe(request: _native.GuessRow, library: str) -> "Refusal":
     """Call it from a listener. Once the error is raised, temporaries are freed."""
+    from pytest_devmem.model.refusals import Refusal
+    from pytest_devmem.tracking import groups
+
     free = free_space_of[library]() if library in free_space_of else None
     devices = [free.device] if free else [NAMES[gpu + 1] for gpu in gpus_ever_used()]
     live = {device: groups.live_sites(device) for device in devices}
-    return Refusal(library, request.size.bytes, groups.blamed(request.site), live, free)
+    return Refusal(library, request.size.bytes, blamed(request.site), live, free)

@@ -1,19 +1,23 @@
 """The state of one test, or of one outermost `with` block in a script."""
 
+from __future__ import annotations
+
 import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
-from typing import NamedTuple, Protocol, final
+from typing import TYPE_CHECKING, NamedTuple, Protocol, final
 
 from pytest_devmem import _native
 from pytest_devmem.core.errors import BudgetExceeded, EndlessRead, NotSimulated, Unmeasured
-from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.caveats import Assumption, Computed, Doubt
 from pytest_devmem.model.locations import Location
-from pytest_devmem.model.measurement import Measurement
 from pytest_devmem.tracking import runtime, sites
+
+if TYPE_CHECKING:
+    from pytest_devmem.model.budgets import Verdict
+    from pytest_devmem.model.measurement import Measurement
 
 # How often one line may read zeros before it counts as a loop that waits on a value.
 _PATIENCE, _TRUSTING_PATIENCE = 1_000, 200_000
@@ -284,6 +288,16 @@ def current() -> Scope:
     if deferred := _deferred:
         deferred.get()
     return _scopes[-1]
+
+
+def blamed(site: int) -> Location:
+    """A library's decorator on a test allocates with none of the user's lines running.
+
+    Its site is then the runner's call of the test, which says nothing, so the test stands in.
+    """
+    place = sites.location(site)
+    test = current().test if sites.calls_tests(place) else None
+    return test.place() if test else place
 
 
 def _tell_ledger() -> None:

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_devmem.judging.baselines import STATUSES
-from pytest_devmem.judging.guards import FAILED
-from pytest_devmem.model.results import BudgetResult, Report, TestResult
+from pytest_devmem.model.results import FAILED, BudgetResult, Report, TestResult
 from pytest_devmem.model.text import printable
 from pytest_devmem.reports import baseline_summary, budgets
 

@@ -229,7 +229,9 @@ class BFCAllocator:
 # The ledger. Device 0 is the host, and n + 1 is GPU n.
 @final
 class Window:
-    def __init__(self, with_curve: bool, with_stacks: bool = False) -> None: ...
+    def __init__(
+        self, with_curve: bool, with_stacks: bool = False, with_costs: bool = True
+    ) -> None: ...
     @property
     def with_stacks(self) -> bool: ...
     def stop(self) -> None: ...  # The figures can still be read, with `brief` or `close`.

@@ -54,7 +54,7 @@ class PlainTest:
         self.called = True
         if measured:
             _native.reset_all_stats()
-            self.window = BareWindow()
+            self.window = BareWindow(costs=False)
         return True
 
     def close(self, own: BaseException | None) -> bool:

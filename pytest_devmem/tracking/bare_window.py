@@ -13,17 +13,20 @@ from pytest_devmem.tracking.registry import Watcher, registry, unseen_by
 
 @final
 class BareWindow:
-    """It is open until `stop`. A `Window` adds what it takes to explain its figures."""
+    """It is open until `stop`. A `Window` adds what it takes to explain its figures.
+
+    Without `costs`, its ops may lack their flops and the bytes that they access.
+    """
 
     _reports: list[External | Unseen] | None = None
 
-    def __init__(self, curve: bool = False, stacks: bool = False) -> None:
+    def __init__(self, curve: bool = False, stacks: bool = False, *, costs: bool = True) -> None:
         self._watches: list[tuple[Backend, Callable[[], Iterable[External | Unseen]]]] = []
         for backend in registry.active:
             self.watch(backend)
         self._entry: weakref.ref[Watcher] = weakref.ref(self, registry.watchers.discard)
         registry.watchers.add(self._entry)
-        self.native = _native.Window(curve, stacks)
+        self.native = _native.Window(curve, stacks, costs)
 
     def watch(self, backend: Backend) -> None:
         """The registry also calls this, for a library that is imported inside the window."""

@@ -6,12 +6,15 @@ from pytest_devmem.model.text import printable
 from pytest_devmem.tracking.bare_window import BareWindow
 from pytest_devmem.tracking.registry import registry
 from pytest_devmem.tracking.scope import blamed
-from pytest_devmem.tracking.sites import op_name
+from pytest_devmem.tracking.sites import CALLERS_OF_TESTS, op_name, short_path
 
 
 def _line(site: int, size: int, blocks: int) -> tuple[SiteResult]:
-    place = blamed(site)
-    return (SiteResult(printable(place.path or place.file), place.line, size, blocks),)
+    """It reads no source, as a `Location` would."""
+    file, line, function = _native.site(site)[:3]
+    if function in CALLERS_OF_TESTS:
+        file, line = blamed(site)[:2]
+    return (SiteResult(printable(short_path(file)), line, size, blocks),)
 
 
 def brief_result(window: BareWindow) -> DeviceResult | None:

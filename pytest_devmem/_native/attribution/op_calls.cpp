@@ -122,9 +122,8 @@ struct Place {
   bool capturing = false;
 };
 
-Place place_of(const Hook& hook) {
+[[gnu::noinline]] Place place_on_gpu(const Hook& hook) {
   Place place;
-  if (!hook.queue) return place;
   const int device = hook.queue->device(0);
   if (device >= 0 && device + 1 < kDevices) {
     place.device = static_cast<Device>(device + 1);
@@ -138,6 +137,8 @@ Place place_of(const Hook& hook) {
   PyErr_Clear();  // with no driver, the call itself will say so
   return place;
 }
+
+Place place_of(const Hook& hook) { return hook.queue ? place_on_gpu(hook) : Place{}; }
 
 void record_uses(Op& op, Cost cost, const Place& place, const Operands& in, const Operands& out,
                  bool view, bool outermost) {
@@ -204,13 +205,16 @@ void record_signature(Signature& signature, const Operands& in, const Operands& 
   ledger.use(operand.address, {0, op.serial, op.last_tick, kAnyStream, kRead | kWrite});
 }
 
-NameId name_of(Hook& hook, PyObject* self) {
-  if (!hook.name_attribute)
-    return hook.name_id ? hook.name_id : hook.name_id = intern_name(hook.name);
+[[gnu::noinline]] NameId look_up_name(Hook& hook, PyObject* self) {
+  if (!hook.name_attribute) return hook.name_id = intern_name(hook.name);
   PyObject* text = PyObject_GetAttr(self, hook.name_attribute);
   const NameId name = intern_name(text ? text : Py_None, hook.name);
   Py_XDECREF(text);
   return name;
+}
+
+NameId name_of(Hook& hook, PyObject* self) {
+  return hook.name_id ? hook.name_id : look_up_name(hook, self);
 }
 
 // A failure of ours must not fail the user's call.
@@ -249,6 +253,9 @@ bool is_host_view(const Hook& hook, PyObject* array, bool allocated) {
          Py_IS_TYPE(array, numpy_array_type);
 }
 
+// NumPy's operands only tell an op's cost. Those of other libraries also tell its device.
+bool needs_operands() { return ledger.wants_costs() || has_other_array_types; }
+
 // When the function returns, so have its callbacks, and the thread's op is this call's again.
 inline Word call_original(Word a, Word b, Word c, Word d, const Hook& hook, Thread& thread) {
   const size_t interrupted = thread.interrupted.size();
@@ -267,7 +274,7 @@ inline Word call_counted(Word a, Word b, Word c, Word d, Hook& hook, Thread& thr
   thread.call.depth = 1;
   const Word result = call_original(a, b, c, d, hook, thread);
   const bool allocated = op.allocations != allocations;
-  if (hook.cost != Cost::none && succeeded(hook, result) &&
+  if (needs_operands() && hook.cost != Cost::none && succeeded(hook, result) &&
       !is_host_view(hook, object(a), allocated)) {
     thread.describing = true;
     account(thread, hook, place, a, b, c, d, result, allocated);
@@ -331,7 +338,7 @@ inline Word call_observed(Word a, Word b, Word c, Word d, Hook& hook) {
 
 }  // namespace
 
-Word call_hooked(Word a, Word b, Word c, Word d, Hook& hook) {
+[[gnu::flatten]] Word call_hooked(Word a, Word b, Word c, Word d, Hook& hook) {
   const Word result = call_observed(a, b, c, d, hook);
   if (!succeeded(hook, result)) prefer_deferred_error();
   return result;

@@ -50,6 +50,7 @@ bool ask(PyObject* callback, PyObject* array, Operand& operand) {
 void add_array_type(PyTypeObject* type, Describe describe, PyObject* callback) {
   Py_INCREF(type);
   Py_XINCREF(callback);
+  has_other_array_types |= type != numpy_array_type;
   array_types.push_back({type, describe, callback});
 }
 

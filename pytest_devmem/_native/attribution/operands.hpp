@@ -24,6 +24,7 @@ void add_array_type(PyTypeObject* type, Describe describe, PyObject* callback);
 bool describe(PyObject* object, Operand& operand);
 
 inline PyTypeObject* numpy_array_type = nullptr;
+inline bool has_other_array_types = false;
 
 // NumPy's dtype objects, which CuPy uses too.
 void set_numpy_abi(int major);

@@ -229,6 +229,11 @@ void remember(const void* address, PyCodeObject* code, CodeInfo& info, const Cal
   return caller;
 }
 
+[[gnu::noinline]] NameId make_name_for(SiteId id) {
+  if (id >= tables.names_of_sites.size()) tables.names_of_sites.resize(id + 1);
+  return tables.names_of_sites[id] = intern_name("@" + std::to_string(id));
+}
+
 void forget_walks() {
   recent.clear();
   walked.fill({});
@@ -341,10 +346,9 @@ NameId intern_name(PyObject* text, std::string_view suffix) {
   return intern_name((data ? std::string(data, size) : "kernel").append(suffix));
 }
 
-[[gnu::noinline]] NameId name_for_site(SiteId id) {
-  if (id >= tables.names_of_sites.size()) tables.names_of_sites.resize(id + 1);
-  NameId& name = tables.names_of_sites[id];
-  return name ? name : name = intern_name("@" + std::to_string(id));
+NameId name_for_site(SiteId id) {
+  const std::vector<NameId>& names = tables.names_of_sites;
+  return id < names.size() && names[id] ? names[id] : make_name_for(id);
 }
 
 const std::string& name_text(NameId id) { return tables.names.at(id); }

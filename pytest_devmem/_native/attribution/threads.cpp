@@ -1,5 +1,6 @@
 #include "attribution/threads.hpp"
 
+#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -9,13 +10,30 @@ namespace devmem {
 namespace {
 
 thread_local Thread* current = nullptr;
+// A loaded module reaches a thread-local only through a call into the loader, which costs a tenth
+// of what we add to an allocation. So the process's first thread is also known by its identity.
+std::atomic<void*> first_identity{nullptr};
+Thread* first_thread = nullptr;  // Only that thread uses it.
 std::atomic<uint32_t> thread_count{0};
 uint64_t op_count = 0;  // under the GIL
+
+inline void* identity() {
+#if __GNUC__ >= 11
+  return __builtin_thread_pointer();
+#else
+  return reinterpret_cast<void*>(pthread_self());
+#endif
+}
+
+inline Thread* known_thread() {
+  return first_identity.load(std::memory_order_relaxed) == identity() ? first_thread : current;
+}
 
 struct Reaper {
   ~Reaper() {
     leave_callbacks(*current, 0);
     ledger.withdraw(current->op);
+    if (first_identity == identity()) first_identity = nullptr;
     delete std::exchange(current, nullptr);
   }
 };
@@ -25,6 +43,10 @@ struct Reaper {
   current->op.thread = ++thread_count;
   current->op.requester.native_id = static_cast<uint32_t>(syscall(SYS_gettid));
   ledger.enrol(current->op);
+  if (current->op.requester.native_id == static_cast<uint32_t>(getpid())) {
+    first_thread = current;
+    first_identity = identity();
+  }
   static thread_local Reaper reaper;
   return *current;
 }
@@ -68,7 +90,7 @@ inline auto attributed(Thread& thread, bool gil, Request& request, Action action
 }  // namespace
 
 Thread& this_thread() {
-  Thread* thread = current;
+  Thread* thread = known_thread();
   return thread ? *thread : make_thread();
 }
 
@@ -142,7 +164,7 @@ void repeat_op(Thread& thread, const Caller& caller) {
   thread.call.instruction = caller.instruction;
   op.requester.callers = ledger.wants_stacks() ? callers_for(op) : 0;
   op.serial = ++op_count;
-  for (OpUsage& usage : op.usage) usage.level.live = {};
+  for (OpUsage& usage : op.usage) usage.level.forget_live();
 }
 
 Block* track(Request& request) {
@@ -159,7 +181,7 @@ void track_keyed(Thread& thread, bool gil, Request& request) {
 }
 
 Op* op_at_free() {
-  Thread* thread = current;
+  Thread* thread = known_thread();
   if (!thread) return nullptr;
   Op& op = thread->op;
   if (thread->call.depth) return &op;

@@ -31,7 +31,7 @@ void add(OpTotals& sum, const OpTotals& more) {
   sum.flops += more.flops;
   sum.read += more.read;
   sum.written += more.written;
-  sum.add_usage({0, more.allocated, more.workspace, {{}, more.peak}});
+  sum.add_usage(more.allocated, more.workspace, more.peak);
 }
 
 std::vector<Named> with_names(const Usage& usage, nb::handle op_name) {

@@ -126,7 +126,7 @@ nb::list usage_rows(const Window& window, uint32_t opener, nb::handle op_name) {
     const nb::list ops = op_rows(usage, op_name);
     if (!usage.total && !usage.transferred && !ops.size()) continue;
     devices.append(usage_row(
-        device, to_python(usage.level.peak), usage.level.live.bytes, usage.total, usage.allocations,
+        device, to_python(usage.level.peak()), usage.level.live(), usage.total, usage.allocations,
         usage.allocations_low, usage.transferred, usage.transferred_low, usage.estimated,
         usage.unbounded ? nb::none() : nb::cast(usage.slack), grouped(usage.at_peak, opener),
         grouped(usage.retained, opener), ops, top_lines(usage.timeline), by_purpose(usage.at_peak),
@@ -137,7 +137,8 @@ nb::list usage_rows(const Window& window, uint32_t opener, nb::handle op_name) {
 
 class OpenWindow {
  public:
-  OpenWindow(bool with_curve, bool with_stacks) {
+  OpenWindow(bool with_curve, bool with_stacks, bool with_costs) {
+    window_.with_costs = with_costs;
     window_.with_curve = with_curve;
     window_.with_stacks = with_stacks;
     ledger.open(window_);
@@ -169,7 +170,7 @@ class OpenWindow {
     if (window_.devices.size() > 1 || host.estimated ||
         std::any_of(host.at_peak.begin(), host.at_peak.end(), is_tensor))
       return nb::none();
-    return brief_row(host.level.peak.bytes, host.level.live.bytes, host.total, host.allocations,
+    return brief_row(host.level.peak().bytes, host.level.live(), host.total, host.allocations,
                      top_line(host.at_peak), top_line(host.retained),
                      host.total ? op_results(host, op_name, make_op) : nb::tuple());
   }
@@ -255,7 +256,8 @@ void bind_windows(nb::module_& m) {
   define_op_rows(m);
   live_row.define(m, "LiveRow", "device address size site op shape imported callers");
   nb::class_<OpenWindow>(m, "Window")
-      .def(nb::init<bool, bool>(), "with_curve"_a, "with_stacks"_a = false)
+      .def(nb::init<bool, bool, bool>(), "with_curve"_a, "with_stacks"_a = false,
+           "with_costs"_a = true)
       .def_prop_ro("with_stacks", &OpenWindow::with_stacks)
       .def("stop", &OpenWindow::stop)
       .def("brief", &OpenWindow::brief)

@@ -9,13 +9,6 @@ namespace {
 
 constexpr size_t kSlab = 1024;
 
-Ledger& make_ledger() {
-  // A child must not inherit the lock from a thread that it does not have.
-  const auto unlock = [] { ledger.lock.unlock(); };
-  pthread_atfork([] { ledger.lock.lock(); }, unlock, unlock);
-  return *new Ledger;
-}
-
 template <typename T>
 void erase(std::vector<T*>& items, T& item) {
   items.erase(std::remove(items.begin(), items.end(), &item), items.end());
@@ -23,9 +16,17 @@ void erase(std::vector<T*>& items, T& item) {
 
 }  // namespace
 
-Ledger& ledger = make_ledger();
+LedgerHome ledger_home;
+
+LedgerHome::LedgerHome() : value() {
+  // A child must not inherit the lock from a thread that it does not have.
+  const auto unlock = [] { ledger.lock.unlock(); };
+  pthread_atfork([] { ledger.lock.lock(); }, unlock, unlock);
+}
 
 inline Block* Ledger::add(const Request& request, Op* op) {
+  const Amount size = request.size;
+  const Device device = request.device;
   if (!spare_) {
     Block* slab = slabs_.emplace_back(new Block[kSlab]).get();
     for (size_t i = 0; i < kSlab; i++) slab[i].older = i + 1 < kSlab ? &slab[i + 1] : nullptr;
@@ -42,40 +43,40 @@ inline Block* Ledger::add(const Request& request, Op* op) {
   block->thread = op ? op->thread : 0;
   block->imported = request.imported;
   block->address = request.address;
-  block->size = request.size;
-  block->device = request.device;
+  block->size = size;
+  block->device = device;
   block->charged = request.charged;
   block->debug = request.debug;
   block->origin = request.origin;
   block->requester = request.requester;
   block->purpose = request.purpose;
   block->helped = 0;
-  if (request.size.modelled()) {
+  if (size.modelled()) {
     block->model = std::exchange(next_model(), {});
-    margins_[request.device] += request.size.high - request.size.bytes;
+    margins_[device] += size.high - size.bytes;
   }
   if (request.helping) op = training_.join_backward(*block, op, in_doubt_);
 
-  DeviceStats& stats = stats_[request.device];
-  stats.current += request.size.bytes;
+  DeviceStats& stats = stats_[device];
+  stats.current += size.bytes;
   stats.peak = std::max(stats.peak, stats.current);
   stats.num_allocs++;
-  stats.largest_alloc_size = std::max(stats.largest_alloc_size, request.size.bytes);
-  (request.charged ? touched_ : touched_before_) |= uint64_t{1} << request.device;
+  stats.largest_alloc_size = std::max(stats.largest_alloc_size, size.bytes);
+  (request.charged ? touched_ : touched_before_) |= uint64_t{1} << device;
 
   for (Window* window : windows_)
-    window->add(*block, in_doubt_, stats.current, margins_[request.device]);
+    window->add(*block, device, size, in_doubt_, stats.current, margins_[device]);
   if (op && request.charged) {
     op->unpublished = true;
     op->allocations++;
-    op->device = std::max(op->device, request.device);
-    OpUsage& usage = op->usage_on(request.device);
-    usage.allocated += request.size.bytes;
-    usage.level.add(request.size, in_doubt_);
+    op->device = std::max(op->device, device);
+    OpUsage& usage = op->usage_on(device);
+    usage.allocated += size.bytes;
+    usage.level.add(size, in_doubt_);
     // An op holds what its callbacks allocate, though the bytes are counted for the inner op.
     for (Op* outer = op->outer; outer; outer = outer->outer) {
       outer->unpublished = true;
-      outer->usage_on(request.device).level.add(request.size, in_doubt_);
+      outer->usage_on(device).level.add(size, in_doubt_);
     }
   }
   if (!recorders_.empty()) {
@@ -256,9 +257,11 @@ void Ledger::before_watchers_change() {
 void Ledger::after_watchers_change() {
   recording_.store(!recorders_.empty(), std::memory_order_relaxed);
   watched_.store(!recorders_.empty() || !windows_.empty(), std::memory_order_relaxed);
-  const auto asks = [](const Window* window) { return window->with_stacks; };
-  wants_stacks_.store(std::any_of(windows_.begin(), windows_.end(), asks),
-                      std::memory_order_relaxed);
+  const auto any = [&](bool Window::* asks) {
+    return std::any_of(windows_.begin(), windows_.end(), [&](Window* each) { return each->*asks; });
+  };
+  wants_stacks_.store(any(&Window::with_stacks), std::memory_order_relaxed);
+  wants_costs_.store(any(&Window::with_costs), std::memory_order_relaxed);
 }
 
 void Ledger::open(Window& window) {

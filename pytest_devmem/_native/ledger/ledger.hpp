@@ -80,6 +80,7 @@ class Ledger {
   bool watched() const { return watched_.load(std::memory_order_relaxed); }
   bool recording() const { return recording_.load(std::memory_order_relaxed); }
   bool wants_stacks() const { return wants_stacks_.load(std::memory_order_relaxed); }
+  bool wants_costs() const { return wants_costs_.load(std::memory_order_relaxed); }
 
   void enrol(Op& op);
   void withdraw(Op& op);
@@ -135,7 +136,7 @@ class Ledger {
   uint64_t next_serial_ = 1, touched_ = 0, touched_before_ = 0;
   std::thread::id collector_;
   bool in_doubt_ = false;
-  std::atomic<bool> watched_{false}, recording_{false}, wants_stacks_{false};
+  std::atomic<bool> watched_{false}, recording_{false}, wants_stacks_{false}, wants_costs_{false};
   std::atomic<uint64_t> ticks_{0};
   Block *newest_ = nullptr, *spare_ = nullptr;
   AddressMap keyed_;
@@ -149,7 +150,14 @@ class Ledger {
   Search searches_[256] = {};        // by a hash of the address
 };
 
-// Never destroyed: arrays are still freed while the process exits.
-extern Ledger& ledger;
+// The ledger is never destroyed: arrays are still freed while the process exits. It is not on the
+// heap, so that reaching it takes no load.
+union LedgerHome {
+  LedgerHome();
+  ~LedgerHome() {}
+  Ledger value;
+};
+extern LedgerHome ledger_home;
+inline constexpr Ledger& ledger = ledger_home.value;
 
 }  // namespace devmem

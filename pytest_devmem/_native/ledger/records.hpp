@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace devmem {
@@ -65,6 +66,7 @@ struct Amount {
   uint64_t unmodelled = 0;  // the part of `bytes` that no workspace model decided
   static Amount exactly(uint64_t n) { return {n, n, n, n}; }
   bool modelled() const { return unmodelled != bytes; }
+  bool exact() const { return low == bytes && high == bytes && !modelled(); }
 };
 
 // The model that sized a workspace in a dry run.
@@ -73,29 +75,50 @@ struct WorkspaceModel {
   bool unbounded = false;  // The block's high bound then only repeats its size.
 };
 
-struct Level {
-  Amount live, peak;
+// The live bytes of some blocks, and their peak. Outside a dry run every bound equals the bytes,
+// so the bounds are only kept from the first allocation at which they may differ.
+class Level {
+ public:
+  uint64_t live() const { return live_.bytes; }
+  Amount peak() const { return exact_ ? Amount::exactly(peak_.bytes) : peak_; }
+  bool raises_high_bound(const Amount& amount) const {
+    return exact_ ? live_.bytes + amount.high > peak_.bytes : live_.high + amount.high > peak_.high;
+  }
 
   // Returns true at a new peak. A run that is `in_doubt` may have left the path that a real one
   // takes, so its allocations no longer raise the low bound.
   bool add(const Amount& amount, bool in_doubt) {
-    live.bytes += amount.bytes;
-    live.low += amount.low;
-    live.high += amount.high;
-    live.unmodelled += amount.unmodelled;
-    peak.unmodelled = std::max(peak.unmodelled, live.unmodelled);
-    if (!in_doubt) peak.low = std::max(peak.low, live.low);
-    peak.high = std::max(peak.high, live.high);
-    if (live.bytes <= peak.bytes) return false;
-    peak.bytes = live.bytes;
+    if (!exact_ || in_doubt || !amount.exact()) add_bounds(amount, in_doubt);
+    live_.bytes += amount.bytes;
+    if (live_.bytes <= peak_.bytes) return false;
+    peak_.bytes = live_.bytes;
     return true;
   }
   void remove(const Amount& amount) {
-    live.bytes -= amount.bytes;
-    live.low -= amount.low;
-    live.high -= amount.high;
-    live.unmodelled -= amount.unmodelled;
+    live_.bytes -= amount.bytes;
+    if (exact_) return;
+    live_.low -= amount.low;
+    live_.high -= amount.high;
+    live_.unmodelled -= amount.unmodelled;
   }
+  void forget_live() { live_ = {}; }
+
+ private:
+  void add_bounds(const Amount& amount, bool in_doubt) {
+    if (std::exchange(exact_, false)) {
+      live_ = Amount::exactly(live_.bytes);
+      peak_ = Amount::exactly(peak_.bytes);
+    }
+    live_.low += amount.low;
+    live_.high += amount.high;
+    live_.unmodelled += amount.unmodelled;
+    peak_.unmodelled = std::max(peak_.unmodelled, live_.unmodelled);
+    if (!in_doubt) peak_.low = std::max(peak_.low, live_.low);
+    peak_.high = std::max(peak_.high, live_.high);
+  }
+
+  bool exact_ = true;
+  Amount live_, peak_;
 };
 
 // Where a block came from.
@@ -216,11 +239,14 @@ struct OpTotals {
     written += op.written;
   }
   void add_usage(const OpUsage& usage) {
-    allocated += usage.allocated;
-    workspace += usage.workspace;
-    peak.bytes = std::max(peak.bytes, usage.level.peak.bytes);
-    peak.low = std::max(peak.low, usage.level.peak.low);
-    peak.high = std::max(peak.high, usage.level.peak.high);
+    add_usage(usage.allocated, usage.workspace, usage.level.peak());
+  }
+  void add_usage(uint64_t more_allocated, uint64_t more_workspace, const Amount& most) {
+    allocated += more_allocated;
+    workspace += more_workspace;
+    peak.bytes = std::max(peak.bytes, most.bytes);
+    peak.low = std::max(peak.low, most.low);
+    peak.high = std::max(peak.high, most.high);
   }
 };
 

@@ -40,7 +40,7 @@ struct Usage {
   bool doubted = false;  // Something was allocated or copied while the run was in doubt.
   std::map<std::pair<NameId, SiteId>, Guess> guesses;
   uint64_t high_serial = 0;  // the block that last raised the peak's high bound
-  // The most that the whole device held, older blocks included, and its high bound.
+  // The most that a whole GPU held, older blocks included, and its high bound.
   uint64_t fullest = 0, fullest_high = 0;
   // What was live at the peak is what has been freed since, plus the survivors up to
   // `peak_serial`. A new peak only has to empty the list.
@@ -55,7 +55,7 @@ struct Usage {
   std::vector<std::pair<uint64_t, uint64_t>> history;
 
   void note(const Block& block, bool freed, bool with_curve) {
-    if (with_curve) timeline.add(block, freed, level.live.bytes);
+    if (with_curve) timeline.add(block, freed, level.live());
     if (block.device && history.size() < kHistory)
       history.emplace_back(block.serial, block.size.bytes);
   }
@@ -84,6 +84,7 @@ struct Window {
   uint64_t first = 0;  // blocks with a lower serial are older
   std::vector<std::pair<uint64_t, uint64_t>> pauses;
   bool paused = false, with_curve = false, with_stacks = false;
+  bool with_costs = true;  // of ops: their flops, and the bytes that they read and write
   std::vector<Usage> devices;
 
   Usage& on(Device device) {
@@ -98,18 +99,21 @@ struct Window {
   }
 
   // `held` is all that the device now holds, and `margin` how far the models' bounds lie above it.
-  void add(const Block& block, bool in_doubt, uint64_t held, uint64_t margin) {
+  // The block's device and size come by value, so that the host's allocator compiles to less.
+  void add(const Block& block, Device device, Amount size, bool in_doubt, uint64_t held,
+           uint64_t margin) {
     if (!owns(block)) return;
-    Usage& usage = on(block.device);
-    usage.total += block.size.bytes;
+    Usage& usage = on(device);
+    usage.total += size.bytes;
     usage.allocations++;
-    usage.allocations_low += !in_doubt && block.size.low;
+    usage.allocations_low += !in_doubt && size.low;
     usage.doubted |= in_doubt;
-    usage.fullest = std::max(usage.fullest, held);
-    usage.fullest_high = std::max(usage.fullest_high, held + margin);
-    if (usage.level.live.high + block.size.high > usage.level.peak.high)
-      usage.high_serial = block.serial;
-    if (usage.level.add(block.size, in_doubt)) {
+    if (device) {
+      usage.fullest = std::max(usage.fullest, held);
+      usage.fullest_high = std::max(usage.fullest_high, held + margin);
+    }
+    if (usage.level.raises_high_bound(size)) usage.high_serial = block.serial;
+    if (usage.level.add(size, in_doubt)) {
       usage.peak_serial = block.serial;
       usage.at_peak.clear();
     }

@@ -190,21 +190,22 @@ def _changes(
     """Frees each buffer that only these variables held, when the run next passed the gap."""
     program, function = flows.program, flow.function
     passes = _passes(program, flow, gap)
-    freeable: dict[int, bool] = {}
     changes: list[Change] = []
-    for buffer in program.buffers_from(function, dropped):
-        last_use = buffer.uses[-1].tick if buffer.uses else buffer.start
-        tick = passes[bisect.bisect_right(passes, last_use)]
-        if tick >= buffer.end or buffer.end > program.return_after(function, buffer.start):
-            continue
-        nodes = program.origins(buffer)[function].nodes
-        if id(nodes) not in freeable:
-            holders = set(flow.holders(gap.variables, nodes, as_run=True))
-            elsewhere = _held_elsewhere(flows, flow, buffer, gap.statement)
-            freeable[id(nodes)] = holders <= names and not elsewhere
-        if freeable[id(nodes)]:
+    for group in program.buffers_from(function, dropped):
+        freeable = False
+        for buffer in group:
+            _, start, end, _, uses, _, _, _ = buffer
+            tick = passes[bisect.bisect_right(passes, uses[-1].tick if uses else start)]
+            if tick >= end or end > program.return_after(function, start):
+                continue
+            if not freeable:  # The first that could go earlier speaks for its group.
+                nodes = program.origins(buffer)[function].nodes
+                holders = set(flow.holders(gap.variables, nodes, as_run=True))
+                if not holders <= names or _held_elsewhere(flows, flow, buffer, gap.statement):
+                    break
+                freeable = True
             require_all_uses_seen(buffer)
-            changes += living(-buffer.size, tick, buffer.end)
+            changes += living(-buffer.size, tick, end)
     return changes
 
 

@@ -46,7 +46,8 @@ def hoist(flows: Flows, buffer: Buffer, moment: Moment) -> Iterator[Proposal]:
         raise Obstacle(f"one copy cannot serve every round: {why}")
     if flow.gives_to_caller({call}):
         raise Obstacle("one copy cannot serve every round: the caller gets it")
-    copies = [b for b in program.buffers_from(function, {call}) if b.size == buffer.size]
+    groups = program.buffers_from(function, {call})
+    copies = [b for group in groups for b in group if b.size == buffer.size]
     for copy in copies:
         require_all_uses_seen(copy)
         if any(use.flags & WRITE and use.step != copy.step for use in copy.uses):

@@ -39,9 +39,10 @@ class Origin(NamedTuple):
 
 def require_all_uses_seen(buffer: Buffer) -> None:
     """Raises Obstacle if the buffer may be in use at a time that the trace does not show."""
-    if buffer.flags & (EXPORTED | POINTERS):
+    flags = buffer.flags
+    if flags & (EXPORTED | POINTERS):
         raise Obstacle("its address was handed out, or it is a tensor, so some uses are unseen")
-    if buffer.flags & GRAPH or buffer.crosses_streams:
+    if flags & GRAPH or buffer.crosses_streams:
         raise Obstacle("a graph or a second stream uses it")
 
 
@@ -271,23 +272,29 @@ class Program:
         raise Obstacle(f"`{function.name}` has no name for {wanted}")
 
     @cached_property
-    def by_stack(self) -> list[list[Buffer]]:
-        """The buffers, in groups that one chain of calls allocated."""
-        steps, found = self.trace.steps, defaultdict(list)
+    def _by_origin(self) -> list[list[Buffer]]:
+        """The buffers, in groups that have the same `origins`."""
+        stacks = [id(step.stack) for step in self.trace.steps]
+        found: defaultdict[object, list[Buffer]] = defaultdict(list)
         for buffer in self.trace.buffers:
-            if buffer.step >= 0:
-                found[id(steps[buffer.step].stack)].append(buffer)
+            if (maker := buffer.step) >= 0:
+                key: object = stacks[maker]
+                for _, step, flags, _ in buffer.uses:
+                    if step != maker and flags & RESULT and step >= 0:
+                        key = key, stacks[step]
+                found[key].append(buffer)
         return list(found.values())
 
-    def buffers_from(self, function: Function, nodes: set[ast.AST]) -> Iterator[Buffer]:
-        """The buffers that came from any of these expressions of `function`."""
+    def buffers_from(self, function: Function, nodes: set[ast.AST]) -> Iterator[list[Buffer]]:
+        """The buffers that came from any of these expressions of `function`, by their origins."""
         statements = None
-        for group in self.by_stack:
+        for group in self._by_origin:
             if frame := self.frames(group[0].step).get(function):
                 source = frame.source
                 statements = statements or {source.statement(node) for node in nodes}
-                if source.statement(frame.node) in statements:
-                    yield from (b for b in group if self.origins(b)[function].nodes & nodes)
+                is_near = source.statement(frame.node) in statements
+                if is_near and self.origins(group[0])[function].nodes & nodes:
+                    yield group
 
     def made_by(self, index: int) -> list[Buffer]:
         """The buffers that a step allocated."""

@@ -72,14 +72,16 @@ def _results(config: pytest.Config) -> "Results":
     return config.stash[_RESULTS]
 
 
-def _runner(config: pytest.Config) -> "Runner | Unavailable":
+def _runner(config: pytest.Config, *, expects_budgets: bool = True) -> "Runner | Unavailable":
     if _RUNNER not in config.stash:
-        config.stash[_RUNNER] = _new_runner(config, _results(config))
+        config.stash[_RUNNER] = _new_runner(config, _results(config), expects_budgets)
         config.pluginmanager.register(config.stash[_RUNNER], "devmem-runner")
     return config.stash[_RUNNER]
 
 
-def _new_runner(config: pytest.Config, results: "Results") -> "Runner | Unavailable":
+def _new_runner(
+    config: pytest.Config, results: "Results", expects_budgets: bool
+) -> "Runner | Unavailable":
     try:
         importlib.import_module("pytest_devmem._native")
         internals.check()
@@ -89,7 +91,7 @@ def _new_runner(config: pytest.Config, results: "Results") -> "Runner | Unavaila
         return Unavailable(config, results, error)
     from pytest_devmem.plugin.runner import Runner
 
-    return Runner(config, results)
+    return Runner(config, results, expects_budgets)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -101,8 +103,9 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         from pytest_devmem.plugin import skip_frames
 
         skip_frames.install(session, chosen)
-    if chosen.measures_all or chosen.dry_run or any(map(marker_names.asks_for_us, session.items)):
-        _runner(session.config)
+    has_budgets = any(map(marker_names.asks_for_us, session.items))
+    if chosen.measures_all or chosen.dry_run or has_budgets:
+        _runner(session.config, expects_budgets=has_budgets)
 
 
 @pytest.hookimpl(trylast=True)

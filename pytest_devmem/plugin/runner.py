@@ -44,7 +44,7 @@ class Runner:
     _plain: PlainTest | None = None  # the running test, for as long as it is plain
     _in_attempt = False  # The running test is not plain.
 
-    def __init__(self, config: pytest.Config, results: Results) -> None:
+    def __init__(self, config: pytest.Config, results: Results, expects_budgets: bool) -> None:
         self._config, self._results = config, results
         self._options = chosen = config.stash[options.KEY]
         self._watches_driver = chosen.shows_figures and not chosen.dry_run
@@ -57,11 +57,11 @@ class Runner:
         self._listeners = config.hook.pytest_devmem_measured.get_hookimpls
         fixture_effects.install(config)
         config.add_cleanup(refusals.listen(self._note_refusal))
-        # Where a takeover is likely, load its code before a fixture can mock imports or files.
+        # Where attempts are likely, their code is loaded before a fixture can mock imports.
         for backend in registry.known.values():
             if backend.devices != (CPU,):
                 when_imported(backend.module, _load_attempts)
-        if not self._allows_plain:
+        if expects_budgets or not self._allows_plain:
             _ = self._attempts
 
     @functools.cached_property

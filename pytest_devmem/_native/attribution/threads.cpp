@@ -25,6 +25,12 @@ inline void* identity() {
 #endif
 }
 
+// The child of a fork has only the thread that forked, and may give another's identity to a new
+// one.
+const int forgets_in_child = pthread_atfork(nullptr, nullptr, [] {
+  if (first_identity != identity()) first_identity = nullptr;
+});
+
 inline Thread* known_thread() {
   return first_identity.load(std::memory_order_relaxed) == identity() ? first_thread : current;
 }

@@ -61,15 +61,14 @@ bool is_at(const Caller& caller, const Op& op, const Call& call) {
   return caller.site == op.site && caller.instruction == call.instruction;
 }
 
-// Fills in where `request` comes from, and runs `action` with the op that it belongs to. Outside
-// a hooked call, that op is started here.
-template <typename Action>
-inline auto attributed(Thread& thread, bool gil, Request& request, Action action) {
+// Fills in where `request` comes from, and gives the op that it belongs to, or null. Outside a
+// hooked call, that op is started here.
+inline Op* attribute(Thread& thread, bool gil, Request& request) {
   Op& op = thread.op;
   Origin& origin = request.origin;
   if (thread.importing == Importing::library) request.charged = false;
   request.imported = thread.importing == Importing::project;
-  if (!ledger.watched()) return action(nullptr);
+  if (!ledger.watched()) return nullptr;
   if (gil && thread.near_callback()) follow_callback(thread);
   request.requester.native_id = op.requester.native_id;
   if (ledger.wants_stacks())
@@ -79,17 +78,26 @@ inline auto attributed(Thread& thread, bool gil, Request& request, Action action
   if (thread.call.depth) {
     origin.op = op.name;
     origin.site = op.site;
-    return action(&op);
+    return &op;
   }
-  if (!gil) return action(nullptr);
+  if (!gil) return nullptr;
   const Caller caller = find_caller();
   origin.op = caller.entry ? caller.entry_name : name_for_site(caller.site);
   origin.site = caller.site;
-  if (!counts_ops.load(std::memory_order_relaxed)) return action(nullptr);
+  if (!counts_ops.load(std::memory_order_relaxed)) return nullptr;
   enter_op(thread, caller, origin.op);
-  const auto result = action(&op);
-  if (ledger.recording()) op.end = now_ns();
-  if (!op.composite) ledger.finish(op);
+  return &op;
+}
+
+// Runs `action` with the op that `request` belongs to, and ends that op if it was only for this.
+template <typename Action>
+inline auto attributed(Thread& thread, bool gil, Request& request, Action action) {
+  Op* const op = attribute(thread, gil, request);
+  const auto result = action(op);
+  if (op && !thread.call.depth) {
+    if (ledger.recording()) op->end = now_ns();
+    if (!op->composite) ledger.finish(*op);
+  }
   return result;
 }
 

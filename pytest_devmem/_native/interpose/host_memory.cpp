@@ -58,8 +58,8 @@ bool describe_array(PyObject* object, Operand& operand) {
 
 // Books new memory. `raw` includes the guards of `modes`. A block that has moved keeps its
 // `earlier` site if no other can be found, as happens without the GIL when op hooks are off.
-inline void* book(void* raw, size_t size, uint8_t modes, bool zeroed, bool for_newborn,
-                  SiteId earlier = 0) noexcept {
+[[gnu::flatten]] void* book(void* raw, size_t size, uint8_t modes, bool zeroed, bool for_newborn,
+                            SiteId earlier = 0) noexcept {
   if (!raw) return nullptr;
   char* data = static_cast<char*>(raw) + debug::pad(modes);
   if (modes & debug::kGuard) debug::write_guards(data, size);
@@ -88,13 +88,17 @@ size_t padded(size_t size, uint8_t modes) {
   return std::max(size, size + 2 * debug::pad(modes));  // an overflow fails as the size itself
 }
 
-[[gnu::flatten]] void* tracked_malloc(void*, size_t size) {
-  const uint8_t modes = debug_modes.load(std::memory_order_relaxed);
-  if (!modes) return book(numpy.malloc(numpy.context, size), size, 0, false, true);
+[[gnu::noinline]] void* malloc_with(uint8_t modes, size_t size) {
   return book(numpy.malloc(numpy.context, padded(size, modes)), size, modes, false, true);
 }
 
-[[gnu::flatten]] void* tracked_calloc(void*, size_t count, size_t each) {
+[[gnu::flatten]] void* tracked_malloc(void*, size_t size) {
+  const uint8_t modes = debug_modes.load(std::memory_order_relaxed);
+  if (!modes) return book(numpy.malloc(numpy.context, size), size, 0, false, true);
+  return malloc_with(modes, size);
+}
+
+void* tracked_calloc(void*, size_t count, size_t each) {
   const uint8_t modes = debug_modes.load(std::memory_order_relaxed);
   size_t size;
   if (__builtin_mul_overflow(count, each, &size)) return nullptr;

@@ -24,14 +24,16 @@ LedgerHome::LedgerHome() : value() {
   pthread_atfork([] { ledger.lock.lock(); }, unlock, unlock);
 }
 
+[[gnu::noinline]] void Ledger::add_slab() {
+  Block* slab = slabs_.emplace_back(new Block[kSlab]).get();
+  for (size_t i = 0; i < kSlab; i++) slab[i].older = i + 1 < kSlab ? &slab[i + 1] : nullptr;
+  spare_ = slab;
+}
+
 inline Block* Ledger::add(const Request& request, Op* op) {
   const Amount size = request.size;
   const Device device = request.device;
-  if (!spare_) {
-    Block* slab = slabs_.emplace_back(new Block[kSlab]).get();
-    for (size_t i = 0; i < kSlab; i++) slab[i].older = i + 1 < kSlab ? &slab[i + 1] : nullptr;
-    spare_ = slab;
-  }
+  if (!spare_) add_slab();
   Block* block = spare_;
   spare_ = block->older;
   block->older = newest_;
@@ -153,10 +155,12 @@ void Ledger::raise_low(Block* block, uint64_t low, Op* op) {
   block->size.low = low;
 }
 
+[[gnu::noinline]] void Ledger::remove_stale(Block* block) { remove(block, nullptr); }
+
 void Ledger::allocate_keyed(const Request& request, Op* op) {
   const std::lock_guard guard(lock);
   // The address is in use again, so its last owner was freed behind our back.
-  if (Block* stale = keyed_.insert(add(request, op))) remove(stale, nullptr);
+  if (Block* stale = keyed_.insert(add(request, op))) remove_stale(stale);
 }
 
 void Ledger::release_keyed(uint64_t address, Op* op) {

@@ -127,6 +127,8 @@ class Ledger {
 
   Block* add(const Request& request, Op* op);
   void remove(Block* block, Op* op);
+  void add_slab();
+  void remove_stale(Block* block);
   void record(Op& op);
   void publish(Op& op);
   void add_survivors(Window& window) const;

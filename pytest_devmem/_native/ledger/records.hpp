@@ -101,7 +101,10 @@ class Level {
     live_.high -= amount.high;
     live_.unmodelled -= amount.unmodelled;
   }
-  void forget_live() { live_ = {}; }
+  void forget_live() {
+    live_.bytes = 0;
+    if (!exact_) live_ = {};
+  }
 
  private:
   void add_bounds(const Amount& amount, bool in_doubt) {

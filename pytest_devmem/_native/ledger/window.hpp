@@ -56,8 +56,10 @@ struct Usage {
 
   void note(const Block& block, bool freed, bool with_curve) {
     if (with_curve) timeline.add(block, freed, level.live());
-    if (block.device && history.size() < kHistory)
-      history.emplace_back(block.serial, block.size.bytes);
+    if (block.device && history.size() < kHistory) add_to_history(block);
+  }
+  [[gnu::noinline]] void add_to_history(const Block& block) {
+    history.emplace_back(block.serial, block.size.bytes);
   }
 
   // Call it as a modelled block is freed, or outlives the window.
@@ -87,8 +89,9 @@ struct Window {
   bool with_costs = true;  // of ops: their flops, and the bytes that they read and write
   std::vector<Usage> devices;
 
-  Usage& on(Device device) {
-    if (device >= devices.size()) devices.resize(device + 1);
+  Usage& on(Device device) { return device < devices.size() ? devices[device] : first_on(device); }
+  [[gnu::noinline]] Usage& first_on(Device device) {
+    devices.resize(device + 1);
     return devices[device];
   }
 

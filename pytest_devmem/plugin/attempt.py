@@ -25,7 +25,7 @@ from pytest_devmem.plugin.internals import skip_at_test
 from pytest_devmem.plugin.item_scope import ItemCode, scope_of
 from pytest_devmem.plugin.options import Options
 from pytest_devmem.plugin.outcomes import SetupError
-from pytest_devmem.plugin.plain_test import PlainTest
+from pytest_devmem.plugin.short_way import PlainTest
 from pytest_devmem.tracking import refusals, runtime, scope
 from pytest_devmem.tracking.backend import Settings
 from pytest_devmem.tracking.registry import registry

@@ -8,8 +8,8 @@ from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.plugin import conclusions, internals, options, outcomes, publishing
 from pytest_devmem.plugin.attempt import Attempt, SetupWindow
 from pytest_devmem.plugin.marker_names import has_marker
-from pytest_devmem.plugin.plain_test import PlainTest
 from pytest_devmem.plugin.reporting import Results
+from pytest_devmem.plugin.short_way import PlainTest
 from pytest_devmem.tracking.backend import Settings
 from pytest_devmem.tracking.registry import registry
 from pytest_devmem.tracking.window import Window

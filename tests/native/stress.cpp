@@ -43,7 +43,7 @@ void allocate_and_free(int thread) {
 
 // The blocks of the peak kept their own callers, and the timeline's sites add up at every point.
 void check_peak(const Usage& usage) {
-  assert(usage.at_peak.size() * 16 == usage.level.peak.bytes);
+  assert(usage.at_peak.size() * 16 == usage.level.peak().bytes);
   for (const Held& block : usage.at_peak)
     assert(block.requester.callers == block.origin.site * kThreads + block.requester.native_id);
   uint64_t highest = 0;
@@ -53,7 +53,7 @@ void check_peak(const Usage& usage) {
     assert(bytes == point.bytes);
     highest = std::max(highest, bytes);
   }
-  assert(highest == usage.level.peak.bytes);
+  assert(highest == usage.level.peak().bytes);
 }
 
 void stress_ledger() {
@@ -81,7 +81,7 @@ void stress_ledger() {
   ledger.close(whole);
   uint64_t allocations = 0, by_ops = 0;
   for (const Usage& usage : whole.devices) {
-    assert(!usage.level.live.bytes);
+    assert(!usage.level.live());
     check_peak(usage);
     allocations += usage.allocations;
     for (const auto& op : usage.ops) by_ops += op.second.allocated;

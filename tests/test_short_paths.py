@@ -56,8 +56,9 @@ def test_the_table_alone_and_without_op_hooks(run):
 
 
 ENDINGS = """
-    import ctypes, sys, threading, unittest
+    import ctypes, gc, sys, threading, unittest
     from pytest_devmem import Devmem, Undecided
+    gc.disable()  # The two ways would start it at different moments.
 
     @pytest.fixture
     def broken_setup(): raise ValueError("setup")
@@ -75,6 +76,9 @@ ENDINGS = """
         yield
         with Devmem().max_peak(MiB): np.empty(2 * MiB, "u1")
 
+    def test_failed_out_of_memory():
+        held = np.empty(7 * MiB, "u1")
+        np.empty(2**60, "u1")
     def test_failed_assertion(): assert np.empty(2 * MiB, "u1").size == 0
     def test_skipped_inside():
         np.empty(3 * MiB, "u1")
@@ -87,9 +91,6 @@ ENDINGS = """
         def test_failed_case(self): self.assertEqual(np.empty(5 * MiB, "u1").size, 0)
     def test_error_in_setup(broken_setup): pass
     def test_error_in_teardown(broken_teardown): np.empty(6 * MiB, "u1")
-    def test_failed_out_of_memory():
-        held = np.empty(7 * MiB, "u1")
-        np.empty(2**60, "u1")
     def test_skipped_undecided(): raise Undecided("nobody knows")
     def test_failed_marker_from_a_fixture(marks): np.empty(8 * MiB, "u1")
     def test_error_marker_too_late(request):

@@ -4,7 +4,6 @@ A test starts as a `PlainTest` where it can. `Attempts` takes all others, and an
 turns out to need more. A run that has only plain tests never loads the code that judges.
 """
 
-import functools
 import importlib
 from collections.abc import Generator
 from typing import TYPE_CHECKING, final
@@ -43,6 +42,7 @@ def _load_attempts() -> None:
 class Runner:
     _plain: PlainTest | None = None  # the running test, for as long as it is plain
     _in_attempt = False  # The running test is not plain.
+    _loaded: "Attempts | None" = None
 
     def __init__(self, config: pytest.Config, results: Results, expects_budgets: bool) -> None:
         self._config, self._results = config, results
@@ -62,20 +62,22 @@ class Runner:
             if backend.devices != (CPU,):
                 when_imported(backend.module, _load_attempts)
         if expects_budgets or not self._allows_plain:
-            _ = self._attempts
+            self._attempts()
 
-    @functools.cached_property
     def _attempts(self) -> "Attempts":
-        from pytest_devmem.plugin.attempts import Attempts
+        """This is no property, since pytest 8 reads every attribute of a plugin."""
+        if self._loaded is None:
+            from pytest_devmem.plugin.attempts import Attempts
 
-        return Attempts(self._config, self._results)
+            self._loaded = Attempts(self._config, self._results)
+        return self._loaded
 
     def _in_full(self) -> "Attempts":
         """The running test is not plain, or no longer."""
         if plain := self._plain:
-            self._attempts.take_over(plain)
+            self._attempts().take_over(plain)
         self._plain, self._in_attempt = None, True
-        return self._attempts
+        return self._attempts()
 
     def _begin_plain(self, item: pytest.Item) -> bool:
         if self._allows_plain and not (self._plain or self._in_attempt or runtime.current().cards):
@@ -102,7 +104,7 @@ class Runner:
 
     def check_markers_were_seen(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
-        (self._in_full() if self._plain else self._attempts).check_markers_were_seen()
+        (self._in_full() if self._plain else self._attempts()).check_markers_were_seen()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:

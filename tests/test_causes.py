@@ -171,3 +171,21 @@ def test_only_garbage_that_matters_is_named(dm, no_collections):
     assert breach(dm, 0, data, garbage(np.empty, 1000), garbage(Node, 500)) == []  # after the peak
     assert breach(dm, 0, lambda: Node(500)) == []  # a cycle that is still in use
     assert (gc.garbage, gc.get_debug()) == ([], 0)
+
+
+def test_a_cycle_is_named_wherever_the_next_collection_falls(dm):
+    def work(due_after):
+        gc.disable()
+        Node(1000)
+        gc.set_threshold(gc.get_count()[0] + due_after)
+        gc.enable()
+
+    thresholds = gc.get_threshold()
+    gc.freeze()  # Each breach runs full collections, which are then quick.
+    try:
+        for due_after in range(1, 120, 4):
+            with pytest.raises(BudgetExceeded, match="held by a reference cycle"), dm.max_peak(0):
+                work(due_after)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()

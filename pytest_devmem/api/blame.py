@@ -10,7 +10,7 @@ from pytest_devmem.tracking.window import Window
 
 
 def blame(verdicts: Sequence[Verdict], window: Window) -> list[Verdict]:
-    """Adds the causes to the verdicts on `window`, which has just been closed.
+    """Adds the causes to the verdicts on `window`, which was closed under the same `no_collection`.
 
     If a peak is too high and some blocks are still live, it runs the garbage collector, since
     nothing else tells garbage from data.

@@ -10,6 +10,7 @@ from pytest_devmem.judging.budgets import judge_each
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.measurement import Measurement, Usage
 from pytest_devmem.tracking import scope
+from pytest_devmem.tracking.cycles import no_collection
 from pytest_devmem.tracking.sites import here
 from pytest_devmem.tracking.window import Window
 
@@ -92,6 +93,7 @@ class WindowHandle(_Handle[Measurement]):
             verdicts = self._close(window, clean=error is None)
             self._policy.settle(window.scope, verdicts, self._where, raising=error is not None)
 
+    @no_collection()
     def _close(self, window: Window, *, clean: bool) -> list[Verdict]:
         session, self._session, self._window, budget = self._session, None, None, self._budget
         if self in window.scope.open_budgets:

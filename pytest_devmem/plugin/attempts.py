@@ -11,6 +11,7 @@ from pytest_devmem.plugin.marker_names import has_marker
 from pytest_devmem.plugin.reporting import Results
 from pytest_devmem.plugin.short_way import PlainTest
 from pytest_devmem.tracking.backend import Settings
+from pytest_devmem.tracking.cycles import no_collection
 from pytest_devmem.tracking.registry import registry
 from pytest_devmem.tracking.window import Window
 
@@ -131,13 +132,16 @@ class Attempts:
     ) -> list[Verdict]:
         """Ends the call phase's window. Gives the verdicts of the markers and of the baseline."""
         __tracebackhide__ = True
-        item, measurement = attempt.item, attempt.close(own)
-        attempt.result = publishing.call_result(attempt, measurement, own, free, self._options)
-        attempt.profile = attempt.before_doubt = None
-        verdicts = attempt.verdicts
-        if self._options.compare and (baselines := self._results.baselines):
-            attempt.result, failed = baselines.compare(item, attempt.result, measurement, window)
-            verdicts = [*verdicts, *failed]
+        with no_collection():
+            item, measurement = attempt.item, attempt.close(own)
+            attempt.result = publishing.call_result(attempt, measurement, own, free, self._options)
+            attempt.profile = attempt.before_doubt = None
+            verdicts = attempt.verdicts
+            if self._options.compare and (baselines := self._results.baselines):
+                attempt.result, failed = baselines.compare(
+                    item, attempt.result, measurement, window
+                )
+                verdicts = [*verdicts, *failed]
         if self._config.hook.pytest_devmem_measured.get_hookimpls():
             item.ihook.pytest_devmem_measured(item=item, measurement=measurement)
         return verdicts

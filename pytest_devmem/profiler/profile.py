@@ -1,8 +1,5 @@
 """What a profiler session returns."""
 
-import contextlib
-import gc
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, final
 
@@ -18,6 +15,7 @@ from pytest_devmem.profiler import chrome, protos
 from pytest_devmem.profiler.metrics import OpMetricsDb
 from pytest_devmem.profiler.programs import Programs
 from pytest_devmem.profiler.recording import Recording
+from pytest_devmem.tracking.cycles import no_collection
 
 
 class PrecisionStats(NamedTuple):
@@ -28,18 +26,6 @@ class PrecisionStats(NamedTuple):
 class Uploads(NamedTuple):
     duration_ps: int | None
     start_gaps_ps: int | None
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """A million small tuples would set off one full collection after another."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 @final
@@ -99,7 +85,7 @@ class Profile:
         if self.thinned:
             raise ValueError("the timeline was thinned, so buffers are missing: raise max_events")
         if name not in self._traces:
-            with _no_collection():
+            with no_collection():
                 self._traces[name] = self._recording.trace(name)
         return self._traces[name]
 
@@ -123,7 +109,7 @@ class Profile:
             return Review(why_none="a real run may use its buffers differently from this dry run")
         trace = self.trace(device)
         if trace.device not in self._reviews:
-            with _no_collection():
+            with no_collection():
                 self._reviews[trace.device] = review(trace)
         return self._reviews[trace.device]
 
@@ -139,13 +125,13 @@ class Profile:
         """
         if self._unsure():
             raise Undecided("no plan: a real run may use its buffers differently from this dry run")
-        with _no_collection():
+        with no_collection():
             return plan(self.trace(device), parse_size(capacity))
 
     def floor(self, device: object = None) -> Floor:
         """The live peak, the size of a best-fit packing, and what the pool reserved."""
         trace = self.trace(device)
-        with _no_collection():
+        with no_collection():
             intervals = [(buffer.start, buffer.end, buffer.size) for buffer in trace.buffers]
             return Floor(trace.peak, packed_size(intervals), self._reserved.get(trace.device))
 

@@ -299,3 +299,22 @@ def test_helpers_wrappers_and_loops_get_advice(run, pytester):
     assert in_place in said["minus_log"]
     assert "`del result` lowers the peak to 2.00 GiB" in said["second_difference"]
     assert re.search(r"no advice:\n.*1.00 GiB from multiply: .* the caller's array", said["tight"])
+
+
+def updates_in_place_and_keeps_an_array(rounds):
+    for _ in range(2):
+        counter = np.zeros(8)
+        for _ in range(rounds):
+            counter += 1
+    spent = np.ones(10**6)
+    first = spent.sum()
+    later = np.ones(10**6)
+    return first, later.sum()
+
+
+def test_a_long_loop_of_updates_in_place_does_not_hide_advice(dm):
+    with dm.profile() as profile:
+        updates_in_place_and_keeps_an_array(3000)
+    (advice,) = profile.advice_for("CPU:0")
+    assert "`del spent`" in str(advice)
+    assert 8 * 10**6 <= advice.peak_after < 8 * 10**6 + 2**17

@@ -275,13 +275,13 @@ class Program:
     def _by_origin(self) -> list[list[Buffer]]:
         """The buffers, in groups that have the same `origins`."""
         stacks = [id(step.stack) for step in self.trace.steps]
-        found: defaultdict[object, list[Buffer]] = defaultdict(list)
+        found: defaultdict[tuple[int, ...], list[Buffer]] = defaultdict(list)
         for buffer in self.trace.buffers:
-            if (maker := buffer.step) >= 0:
-                key: object = stacks[maker]
+            if buffer.step >= 0:
+                key: tuple[int, ...] = (stacks[buffer.step],)
                 for _, step, flags, _ in buffer.uses:
-                    if step != maker and flags & RESULT and step >= 0:
-                        key = key, stacks[step]
+                    if flags & RESULT and step >= 0 and stacks[step] not in key:
+                        key += (stacks[step],)
                 found[key].append(buffer)
         return list(found.values())
 

@@ -266,8 +266,6 @@ class TestResult(Record, frozen=True):
     @property
     def shown_devices(self) -> list[str]:
         """The devices that get a row in a table: the judged, the budgeted and the unmeasured."""
-        if not self.budgets and len(self.devices) == 1 and self.judged == (*self.devices,):
-            return [*self.judged]  # Most tests are like this, and a report asks about each one.
         named = [*(self.judged or self.devices), *(budget.device for budget in self.budgets)]
         named += [name for name, usage in self.devices.items() if usage.basis == "unmeasured"]
         return [name for name in dict.fromkeys(named) if name in self.devices]

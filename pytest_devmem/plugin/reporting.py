@@ -14,6 +14,7 @@ from pytest_devmem.core.errors import FileRefused
 from pytest_devmem.model.results import FAILED, Report, TestResult, from_json, to_json
 from pytest_devmem.model.text import printable
 from pytest_devmem.plugin import options
+from pytest_devmem.storage.files import check_writable
 from pytest_devmem.tracking.environment import environment, summary
 
 if TYPE_CHECKING:
@@ -102,7 +103,6 @@ class Results:
             reports.check(reporter, path)
         if chosen.profile:
             from pytest_devmem.profiler.files import can_write_xspace
-            from pytest_devmem.storage.files import check_writable
 
             check_writable(chosen.profile / "x")
             self._written.append(chosen.profile)

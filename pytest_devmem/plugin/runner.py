@@ -41,7 +41,6 @@ def _load_attempts() -> None:
 @final
 class Runner:
     _plain: PlainTest | None = None  # the running test, for as long as it is plain
-    _in_attempt = False  # The running test is not plain.
     _loaded: "Attempts | None" = None
 
     def __init__(self, config: pytest.Config, results: Results, expects_budgets: bool) -> None:
@@ -74,13 +73,17 @@ class Runner:
 
     def _in_full(self) -> "Attempts":
         """The running test is not plain, or no longer."""
+        attempts = self._attempts()
         if plain := self._plain:
-            self._attempts().take_over(plain)
-        self._plain, self._in_attempt = None, True
-        return self._attempts()
+            attempts.take_over(plain)
+            self._plain = None
+        return attempts
+
+    def _in_test(self) -> bool:
+        return bool(self._plain or (self._loaded and self._loaded.current))
 
     def _begin_plain(self, item: pytest.Item) -> bool:
-        if self._allows_plain and not (self._plain or self._in_attempt or runtime.current().cards):
+        if self._allows_plain and not (self._in_test() or runtime.current().cards):
             self._plain = PlainTest(item, self._options, self._threads)
             return True
         return False
@@ -104,7 +107,7 @@ class Runner:
 
     def check_markers_were_seen(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
-        (self._in_full() if self._plain else self._attempts()).check_markers_were_seen()
+        self._in_full().check_markers_were_seen()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -153,10 +156,9 @@ class Runner:
                 raise own
         finally:
             own = None
-            if self._plain or self._in_attempt:
+            if self._in_test():
                 self._in_full().finish(item)
-                self._in_attempt = False
 
     def pytest_sessionfinish(self) -> None:
-        if self._plain or self._in_attempt or not self._allows_plain:
+        if self._plain or self._loaded:
             self._in_full().end()

@@ -4,10 +4,10 @@ import statistics
 
 from harness import ENVIRONMENT, FOLDER, execute, row, write
 
-from pytest_devmem.emulation.cache import FOLDER_VARIABLE
+from pytest_devmem.compute.cache import FOLDER_VARIABLE
 
 START = """
-    from pytest_devmem.emulation.start import start_emulation
+    from pytest_devmem.compute.start import start_emulation
     start_emulation(limit=1 << 30)
     import statistics, time, numpy as np, cupy as cp, cupyx.scipy.ndimage
     def seconds(work, *arguments):
@@ -27,9 +27,9 @@ WORK = {
 # The kinds of kernel that a suite of array code compiles. Each is timed from its source to loaded
 # code, through the same calls whether or not the cache has it.
 KERNELS = """
-    from pytest_devmem.emulation.builder import Builder
-    from pytest_devmem.emulation.engine.compiler import Compiled
-    from pytest_devmem.emulation.engine.module import Module
+    from pytest_devmem.compute.builder import Builder
+    from pytest_devmem.compute.kernels.compiler import Compiled
+    from pytest_devmem.compute.kernels.module import Module
     times, compile_source = [], Builder.compile
     def timed(builder, source):
         def load():

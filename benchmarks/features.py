@@ -23,7 +23,7 @@ def results(source):
 
 
 def dry_run():
-    start = "from pytest_devmem.dry_run.start import start_dry_run; start_dry_run()"
+    start = "from pytest_devmem.card.start import start_dry_run; start_dry_run()"
     pairs = (
         costs({"plain": ["-c", "import cupy"], "ours": ["-c", f"{start}; import cupy"]})
         for _ in range(5)

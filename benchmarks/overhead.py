@@ -55,9 +55,9 @@ def cupy_empty():
         """
         import contextlib, sys, loop
         from pytest_devmem import Backend, Devmem
-        from pytest_devmem.tracking.backend import Settings
-        from pytest_devmem.tracking.registry import registry
-        from pytest_devmem.dry_run.start import start_dry_run
+        from pytest_devmem.measure.backend import Settings
+        from pytest_devmem.measure.registry import registry
+        from pytest_devmem.card.start import start_dry_run
         if sys.argv[1] != "ours":
             registry.known["numpy"] = Backend()  # so that no backend starts, and the pool is bare
         start_dry_run()

@@ -15,7 +15,7 @@ SIZING = """
     ours = sys.argv[1] == "ours"
     if ours:
         import pytest_devmem
-        from pytest_devmem.dry_run.start import start_dry_run
+        from pytest_devmem.card.start import start_dry_run
         start_dry_run()
     else:
         from torch._subclasses.fake_tensor import FakeTensorMode

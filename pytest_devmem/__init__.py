@@ -11,11 +11,17 @@ if TYPE_CHECKING:
     from pytest_devmem.api.facade import Devmem as Devmem
     from pytest_devmem.api.stats import get_memory_info as get_memory_info
     from pytest_devmem.api.stats import reset_memory_stats as reset_memory_stats
-    from pytest_devmem.core.errors import BudgetExceeded as BudgetExceeded
-    from pytest_devmem.core.errors import DevmemWarning as DevmemWarning
-    from pytest_devmem.core.errors import NotSimulated as NotSimulated
-    from pytest_devmem.core.errors import Undecided as Undecided
-    from pytest_devmem.core.errors import Unmeasured as Unmeasured
+    from pytest_devmem.errors import BudgetExceeded as BudgetExceeded
+    from pytest_devmem.errors import DevmemWarning as DevmemWarning
+    from pytest_devmem.errors import NotSimulated as NotSimulated
+    from pytest_devmem.errors import Undecided as Undecided
+    from pytest_devmem.errors import Unmeasured as Unmeasured
+    from pytest_devmem.measure.backend import Backend as Backend
+    from pytest_devmem.measure.backend import External as External
+    from pytest_devmem.measure.backend import ExternalBlock as ExternalBlock
+    from pytest_devmem.measure.backend import Overwrite as Overwrite
+    from pytest_devmem.measure.backend import Settings as Settings
+    from pytest_devmem.measure.backend import track_block as track_block
     from pytest_devmem.model.caveats import Unseen as Unseen
     from pytest_devmem.model.locations import Location as Location
     from pytest_devmem.model.measurement import Measurement as Measurement
@@ -24,12 +30,6 @@ if TYPE_CHECKING:
     from pytest_devmem.model.sizes import parse_size as parse_size
     from pytest_devmem.profiler.profile import Profile as Profile
     from pytest_devmem.profiler.session import DeviceProfilerSession as DeviceProfilerSession
-    from pytest_devmem.tracking.backend import Backend as Backend
-    from pytest_devmem.tracking.backend import External as External
-    from pytest_devmem.tracking.backend import ExternalBlock as ExternalBlock
-    from pytest_devmem.tracking.backend import Overwrite as Overwrite
-    from pytest_devmem.tracking.backend import Settings as Settings
-    from pytest_devmem.tracking.backend import track_block as track_block
 
 __version__ = "0.1.0"
 
@@ -37,28 +37,28 @@ __version__ = "0.1.0"
 _HOMES = {
     "AddressSpace": "_native",
     "BFCAllocator": "_native",
-    "Backend": "tracking.backend",
-    "BudgetExceeded": "core.errors",
+    "Backend": "measure.backend",
+    "BudgetExceeded": "errors",
     "DeviceProfilerSession": "profiler.session",
     "Devmem": "api.facade",
-    "DevmemWarning": "core.errors",
-    "External": "tracking.backend",
-    "ExternalBlock": "tracking.backend",
+    "DevmemWarning": "errors",
+    "External": "measure.backend",
+    "ExternalBlock": "measure.backend",
     "Location": "model.locations",
     "Measurement": "model.measurement",
-    "NotSimulated": "core.errors",
-    "Overwrite": "tracking.backend",
+    "NotSimulated": "errors",
+    "Overwrite": "measure.backend",
     "Profile": "profiler.profile",
-    "Settings": "tracking.backend",
+    "Settings": "measure.backend",
     "Site": "model.measurement",
-    "Undecided": "core.errors",
-    "Unmeasured": "core.errors",
+    "Undecided": "errors",
+    "Unmeasured": "errors",
     "Unseen": "model.caveats",
     "Usage": "model.measurement",
     "get_memory_info": "api.stats",
     "parse_size": "model.sizes",
     "reset_memory_stats": "api.stats",
-    "track_block": "tracking.backend",
+    "track_block": "measure.backend",
 }
 __all__ = list(_HOMES)
 

@@ -17,10 +17,10 @@ import warnings
 import numpy as np
 
 from pytest_devmem import Devmem
-from pytest_devmem.analysis.advice.finding import Advice, Obstacle
-from pytest_devmem.analysis.advice.flow import Flows
-from pytest_devmem.analysis.advice.program import Program
-from pytest_devmem.analysis.advice.search import RULES
+from pytest_devmem.profiler.advice.finding import Advice, Obstacle
+from pytest_devmem.profiler.advice.flow import Flows
+from pytest_devmem.profiler.advice.program import Program
+from pytest_devmem.profiler.advice.search import RULES
 
 HEADER = """\
 import contextlib, ctypes, weakref

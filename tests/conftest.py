@@ -9,10 +9,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from pytest_devmem import Devmem
-from pytest_devmem.dry_run.start import start_dry_run
-from pytest_devmem.tracking import scope
-from pytest_devmem.tracking.backend import Settings
-from pytest_devmem.tracking.registry import registry
+from pytest_devmem.card.start import start_dry_run
+from pytest_devmem.measure import scope
+from pytest_devmem.measure.backend import Settings
+from pytest_devmem.measure.registry import registry
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -133,7 +133,7 @@ def run(pytester, monkeypatch):
 @pytest.fixture
 def real_gpu(run, monkeypatch):
     """Shows the card to `run`. In a rehearsal of `tools/gpu-visit`, the emulator stands in."""
-    from pytest_devmem.tracking.driver import real_gpus
+    from pytest_devmem.measure.driver import real_gpus
 
     if os.environ.get("DEVMEM_REHEARSAL"):
         monkeypatch.setenv("PYTEST_ADDOPTS", "--devmem-emulate --devmem-gpu=h100")

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from advice_programs import check, compiled
 
-from pytest_devmem.analysis.advice import dtypes, vocabulary
-from pytest_devmem.analysis.advice.dtypes import Other
+from pytest_devmem.profiler.advice import dtypes, vocabulary
+from pytest_devmem.profiler.advice.dtypes import Other
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="advice needs columns")
 HEADER = """\

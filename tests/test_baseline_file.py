@@ -11,10 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_devmem.core.errors import FileRefused
+from pytest_devmem import files
+from pytest_devmem.baseline import file as baseline
+from pytest_devmem.errors import FileRefused
 from pytest_devmem.model.guards import Guard
 from pytest_devmem.model.results import to_json
-from pytest_devmem.storage import baseline, files
 
 STORED = (Path(__file__).parent / "data" / "version-1" / "devmem-baseline.json").read_text()
 
@@ -88,7 +89,7 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
     path.write_text(STORED)
     code = f"""
 import pathlib, resource
-from pytest_devmem.storage import baseline
+from pytest_devmem.baseline import file as baseline
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 baseline.save(pathlib.Path({str(path)!r}), "e", {{"t": {{"CPU:0": {{"peak": 1}}}}}}, [])"""
     done = subprocess.run([sys.executable, "-B", "-c", code], capture_output=True, text=True)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from pytest_devmem.judging.callers import caller_lines
+from pytest_devmem.judge.callers import caller_lines
 from pytest_devmem.model.results import FrameResult, SiteResult, StackResult
 
 LIBRARY = """\

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pytest_devmem.tracking.registry import registry
+from pytest_devmem.measure.registry import registry
 
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 

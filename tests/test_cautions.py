@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pytest_devmem.tracking import resident
+from pytest_devmem.measure import resident
 
 AS_ERRORS = "-Werror::pytest_devmem.DevmemWarning"
 watches_the_process = pytest.mark.skipif(not resident.available(), reason="needs /proc")

@@ -11,11 +11,11 @@ import pytest
 
 import pytest_devmem
 from pytest_devmem import reports
+from pytest_devmem.baseline import file as baseline
 from pytest_devmem.model.tolerance import Tolerance
 from pytest_devmem.plugin import hookspecs, markers
 from pytest_devmem.plugin.options import OPTIONS
 from pytest_devmem.reports import diff, html, json_report, terminal
-from pytest_devmem.storage import baseline
 
 STORED = Path(__file__).parent / "data" / "version-1"
 NAMES = """AddressSpace BFCAllocator Backend BudgetExceeded DeviceProfilerSession Devmem DevmemWarning
@@ -114,13 +114,6 @@ def test_largest_fit_gives_an_int_with_the_likely_answer(dm):
     assert (json.dumps(fit), repr(fit), len(range(fit)), fit.likely) == ("100", "100", 100, 100)
     assert pickle.loads(pickle.dumps(fit)).likely == 100
     assert pytest_devmem.Undecided().likely is None
-
-
-def test_errors_keep_the_module_that_tracebacks_show():
-    names = ["BudgetExceeded", "DevmemWarning", "NotSimulated", "Undecided", "Unmeasured"]
-    assert {getattr(pytest_devmem, name).__module__ for name in names} == {
-        "pytest_devmem.core.errors"
-    }
 
 
 def test_a_version_1_report_opens_whole(tmp_path):

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from pytest_devmem.tracking.backend import Settings
-from pytest_devmem.tracking.registry import registry
+from pytest_devmem.measure.backend import Settings
+from pytest_devmem.measure.registry import registry
 
 MiB, GiB = 2**20, 2**30
 WORKLOADS = """

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from pytest_devmem import NotSimulated, Undecided
-from pytest_devmem.core.errors import EndlessRead
-from pytest_devmem.dry_run.cards import CARDS
-from pytest_devmem.dry_run.workspaces import models
-from pytest_devmem.tracking.registry import registry
+from pytest_devmem.card.cards import CARDS
+from pytest_devmem.card.workspaces import models
+from pytest_devmem.errors import EndlessRead
+from pytest_devmem.measure.registry import registry
 
 MiB, GiB = 2**20, 2**30
 ROOT = Path(__file__).parent.parent

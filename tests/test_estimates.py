@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from pytest_devmem import BudgetExceeded, Undecided
-from pytest_devmem.judging.budgets import figure_for
+from pytest_devmem.judge.budgets import figure_for
 from pytest_devmem.model.budgets import Budget
 
 MiB = 2**20

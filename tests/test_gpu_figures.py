@@ -13,7 +13,7 @@ from pytest_devmem import _native
 from pytest_devmem.cli import main
 from pytest_devmem.cli.gpu import figures, recording, supervisor
 from pytest_devmem.cli.gpu.parts import PARTS
-from pytest_devmem.core.errors import Unsupported
+from pytest_devmem.errors import Unsupported
 
 MiB, GiB = 2**20, 2**30
 ROOT = Path(__file__).parent.parent

@@ -7,8 +7,8 @@ import weakref
 
 import pytest
 
-from pytest_devmem.tracking.backend import Settings
-from pytest_devmem.tracking.registry import registry
+from pytest_devmem.measure.backend import Settings
+from pytest_devmem.measure.registry import registry
 
 KiB, MiB = 2**10, 2**20
 

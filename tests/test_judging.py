@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_devmem.judging.baselines import FIRST_MODELS, Reach, Rules, compare, reach
-from pytest_devmem.judging.budgets import judge
-from pytest_devmem.judging.changes import growth_lines
-from pytest_devmem.judging.decision import decide
-from pytest_devmem.judging.endings import Circumstances, Raised, ending
+from pytest_devmem.baseline.changes import growth_lines
+from pytest_devmem.baseline.comparison import FIRST_MODELS, Reach, Rules, compare, reach
+from pytest_devmem.judge.budgets import judge
+from pytest_devmem.judge.decision import decide
+from pytest_devmem.judge.endings import Circumstances, Raised, ending
 from pytest_devmem.model.budgets import Budget
 from pytest_devmem.model.caveats import Doubt, Unseen
 from pytest_devmem.model.guards import Guard
@@ -199,7 +199,7 @@ def test_the_model_and_the_judge_load_no_native_code_and_no_tracking():
     """The import linter cannot see an extension module, so this looks at a real import."""
     code = """
 import importlib, pkgutil, sys
-for name in ("pytest_devmem.model", "pytest_devmem.judging"):
+for name in ("pytest_devmem.model", "pytest_devmem.judge"):
     for module in pkgutil.iter_modules(importlib.import_module(name).__path__, f"{name}."):
         importlib.import_module(module.name)
 print(sorted({name.split(".")[1] for name in sys.modules if name.startswith("pytest_devmem.")}))"""

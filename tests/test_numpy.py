@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from pytest_devmem.core.errors import Unmeasured
+from pytest_devmem.errors import Unmeasured
 
 MiB = 2**20
 X = np.random.default_rng(0).random((300, 300))

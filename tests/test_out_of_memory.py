@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from pytest_devmem.tracking import refusals
-from pytest_devmem.tracking.registry import registry
+from pytest_devmem.measure import refusals
+from pytest_devmem.measure.registry import registry
 
 SOURCE = """
     pytestmark = pytest.mark.max_peak("8 GiB")

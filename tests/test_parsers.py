@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_devmem import parse_size
-from pytest_devmem.judging.growth import parse_law
+from pytest_devmem.judge.growth import parse_law
 from pytest_devmem.model.devices import parse_device
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.tolerance import parse_tolerance

@@ -7,8 +7,8 @@ import threading
 import numpy as np
 import pytest
 
+from pytest_devmem.measure.window import Window
 from pytest_devmem.model.timeline import Span, Timeline
-from pytest_devmem.tracking.window import Window
 
 
 @pytest.fixture(autouse=True)

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_devmem.analysis.floor import floor, pack
-from pytest_devmem.analysis.placement import plan
-from pytest_devmem.analysis.trace import READ, Buffer, Step, Trace, Use
 from pytest_devmem.model.locations import ArrayType, Location
+from pytest_devmem.profiler.floor import floor, pack
+from pytest_devmem.profiler.placement import plan
+from pytest_devmem.profiler.trace import READ, Buffer, Step, Trace, Use
 
 MiB = 2**20
 HERE = Location("program.py", 1)

@@ -219,7 +219,7 @@ def test_a_test_with_no_marker_that_imports_its_library_is_measured(run, pyteste
 def test_a_test_with_no_marker_that_starts_a_card_gets_the_note_on_running_out(run):
     source = """
         def test_failed():
-            from pytest_devmem.dry_run.start import start_dry_run
+            from pytest_devmem.card.start import start_dry_run
             start_dry_run(capacity=GiB)
             import cupy
             held = cupy.empty(768 * MiB, "u1")

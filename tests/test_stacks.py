@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_devmem.tracking import groups, sites
-from pytest_devmem.tracking.window import Window
+from pytest_devmem.measure import groups, sites
+from pytest_devmem.measure.window import Window
 
 
 @pytest.fixture(autouse=True)

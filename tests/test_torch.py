@@ -2,10 +2,10 @@ import importlib.util
 
 import pytest
 
+from pytest_devmem.measure.backend import External, ExternalBlock
+from pytest_devmem.measure.external import combine
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import Usage
-from pytest_devmem.tracking.backend import External, ExternalBlock
-from pytest_devmem.tracking.external import combine
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from pytest_devmem import NotSimulated
-from pytest_devmem.dry_run.cards import CARDS
-from pytest_devmem.dry_run.workspaces import cufft, cusolver, cusolver_queries, models
-from pytest_devmem.dry_run.workspaces.cusolver import Problem
-from pytest_devmem.dry_run.workspaces.fingerprint import fingerprint
-from pytest_devmem.judging.baselines import FIRST_MODELS
-from pytest_devmem.tracking.registry import registry
+from pytest_devmem.baseline.comparison import FIRST_MODELS
+from pytest_devmem.card.cards import CARDS
+from pytest_devmem.card.workspaces import cufft, cusolver, cusolver_queries, models
+from pytest_devmem.card.workspaces.cusolver import Problem
+from pytest_devmem.card.workspaces.fingerprint import fingerprint
+from pytest_devmem.measure.registry import registry
 
 MiB = 2**20
 PRIME = 100_000_007

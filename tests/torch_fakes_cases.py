@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from pytest_devmem.core.errors import EndlessRead
+from pytest_devmem.errors import EndlessRead
 
 MiB, GiB = 2**20, 2**30
 attention = functional.scaled_dot_product_attention

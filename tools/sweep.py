@@ -12,9 +12,9 @@ import warnings
 from collections import Counter
 
 from pytest_devmem import Devmem
-from pytest_devmem.core.errors import EndlessRead
-from pytest_devmem.dry_run.start import start_dry_run
-from pytest_devmem.tracking.registry import registry
+from pytest_devmem.card.start import start_dry_run
+from pytest_devmem.errors import EndlessRead
+from pytest_devmem.measure.registry import registry
 
 MODULES = ("cupy", "cupy.linalg", "cupy.fft", "cupy.random", "cupyx.scipy.ndimage")
 CLASSES = {

@@ -9,13 +9,13 @@ from pytest_devmem.api import fitting, repeated_calls, stats
 from pytest_devmem.api.handles import ProfileHandle, WindowHandle
 from pytest_devmem.api.settling import Policy
 from pytest_devmem.backends import ensure_tracking
+from pytest_devmem.measure import runtime, scope
+from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.sites import here
 from pytest_devmem.model.budgets import Budget, make_budget
 from pytest_devmem.model.devices import parse_device
 from pytest_devmem.model.sizes import parse_count, parse_size
 from pytest_devmem.profiler.regions import region
-from pytest_devmem.tracking import runtime, scope
-from pytest_devmem.tracking.registry import registry
-from pytest_devmem.tracking.sites import here
 
 
 @final

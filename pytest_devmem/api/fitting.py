@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import NamedTuple, final
 
 from pytest_devmem.api.repeated_calls import measured
-from pytest_devmem.core.errors import Undecided, Unmeasured, is_out_of_memory
-from pytest_devmem.judging import messages
-from pytest_devmem.judging.budgets import judge_each
+from pytest_devmem.errors import Undecided, Unmeasured, is_out_of_memory
+from pytest_devmem.judge import messages
+from pytest_devmem.judge.budgets import judge_each
+from pytest_devmem.measure import scope
 from pytest_devmem.model.budgets import Budget
 from pytest_devmem.model.sizes import format_size
-from pytest_devmem.tracking import scope
 
 _HIGHEST = 2**48
 

@@ -4,15 +4,15 @@ import operator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeVar, final
 
-from pytest_devmem.api.blame import blame
 from pytest_devmem.api.settling import Policy
-from pytest_devmem.judging.budgets import judge_each
+from pytest_devmem.judge.budgets import judge_each
+from pytest_devmem.measure import scope
+from pytest_devmem.measure.explain.blame import blame
+from pytest_devmem.measure.explain.cycles import no_collection
+from pytest_devmem.measure.sites import here
+from pytest_devmem.measure.window import Window
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.measurement import Measurement, Usage
-from pytest_devmem.tracking import scope
-from pytest_devmem.tracking.cycles import no_collection
-from pytest_devmem.tracking.sites import here
-from pytest_devmem.tracking.window import Window
 
 if TYPE_CHECKING:
     from pytest_devmem.profiler.profile import Profile

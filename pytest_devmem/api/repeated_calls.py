@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
-from pytest_devmem.judging import growth
+from pytest_devmem.judge import growth
+from pytest_devmem.measure.explain.leaks import find_leaks
+from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.window import Window
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.measurement import Measurement
-from pytest_devmem.tracking.leaks import find_leaks
-from pytest_devmem.tracking.registry import registry
-from pytest_devmem.tracking.window import Window
 
 
 def measured(fn: Callable[[int], object], n: int, device: str | None) -> Measurement:

@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from pytest_devmem.core.errors import DevmemWarning, Undecided
-from pytest_devmem.judging import cautions, messages
+from pytest_devmem.errors import DevmemWarning, Undecided
+from pytest_devmem.judge import cautions, messages
+from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.scope import Scope
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.devices import AbsentDevice
 from pytest_devmem.model.locations import Location
-from pytest_devmem.tracking.registry import registry
-from pytest_devmem.tracking.scope import Scope
 
 if TYPE_CHECKING:
     from pytest_devmem.profiler.profile import Profile

@@ -2,8 +2,8 @@
 
 from pytest_devmem import _native
 from pytest_devmem.backends import ensure_tracking
+from pytest_devmem.measure.registry import registry
 from pytest_devmem.model.devices import NAMES
-from pytest_devmem.tracking.registry import registry
 
 
 def _number(device: object) -> int:

@@ -3,8 +3,8 @@
 from pytest_devmem.backends.cupy import CupyBackend
 from pytest_devmem.backends.numpy import NumpyBackend
 from pytest_devmem.backends.torch import TorchBackend
-from pytest_devmem.tracking.backend import Backend
-from pytest_devmem.tracking.registry import registry
+from pytest_devmem.measure.backend import Backend
+from pytest_devmem.measure.registry import registry
 
 
 def builtin_backends() -> list[Backend]:

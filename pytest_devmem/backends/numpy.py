@@ -9,13 +9,13 @@ from typing import Any, final
 from pytest_devmem import _native
 from pytest_devmem._native import Category, Cost, OpSpec, Role
 from pytest_devmem.backends import ops
-from pytest_devmem.core.errors import Unsupported
+from pytest_devmem.errors import Unsupported
+from pytest_devmem.measure import op_hooks
+from pytest_devmem.measure.backend import Backend, Overwrite, Settings
+from pytest_devmem.measure.imports import when_imported
+from pytest_devmem.measure.sites import add_source, location, package_folder
 from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.devices import CPU
-from pytest_devmem.tracking import op_hooks
-from pytest_devmem.tracking.backend import Backend, Overwrite, Settings
-from pytest_devmem.tracking.imports import when_imported
-from pytest_devmem.tracking.sites import add_source, location, package_folder
 
 _FUNCTIONS = """
     empty empty_like zeros arange array asarray asanyarray ascontiguousarray asfortranarray

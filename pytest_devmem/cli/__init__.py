@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from pytest_devmem.cli import gpu_check, report_tools, scripts
-from pytest_devmem.core.errors import FileRefused, Undecided, Unsupported
+from pytest_devmem.errors import FileRefused, Undecided, Unsupported
 from pytest_devmem.model.text import printable
 
 

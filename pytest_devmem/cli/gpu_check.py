@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_devmem.cli.arguments import AddParser, checked
 from pytest_devmem.cli.gpu import comparison, figures, recording
 from pytest_devmem.cli.gpu.parts import PARTS
-from pytest_devmem.core.errors import FileRefused, Unsupported
+from pytest_devmem.errors import FileRefused, Unsupported
 from pytest_devmem.model.text import printable
 
 

@@ -9,16 +9,16 @@ import traceback
 from typing import Any
 
 from pytest_devmem.api.facade import Devmem
+from pytest_devmem.card.cards import find_card
+from pytest_devmem.card.start import start_dry_run
 from pytest_devmem.cli.arguments import AddParser, checked
-from pytest_devmem.core.errors import EndlessRead, FileRefused
-from pytest_devmem.dry_run.cards import find_card
-from pytest_devmem.dry_run.start import start_dry_run
-from pytest_devmem.emulation.start import start_emulation
-from pytest_devmem.judging import messages
+from pytest_devmem.compute.start import start_emulation
+from pytest_devmem.errors import EndlessRead, FileRefused
+from pytest_devmem.judge import messages
+from pytest_devmem.measure import scope
+from pytest_devmem.measure.environment import summary
 from pytest_devmem.model.sizes import parse_size
 from pytest_devmem.model.text import printable
-from pytest_devmem.tracking import scope
-from pytest_devmem.tracking.environment import summary
 
 
 def add_commands(add: AddParser) -> None:

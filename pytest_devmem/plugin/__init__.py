@@ -40,7 +40,7 @@ def _prepare(config: pytest.Config, arguments: object) -> None:
         marker_names.install(config)
     module_cache.keep_modules(config)
     if not chosen.op_hooks:
-        from pytest_devmem.tracking import op_hooks
+        from pytest_devmem.measure import op_hooks
 
         op_hooks.turn_off()
     if chosen.dry_run or chosen.emulate or chosen.spread_gpus:

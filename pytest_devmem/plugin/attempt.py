@@ -8,12 +8,16 @@ from typing import TYPE_CHECKING, Any, NoReturn, final
 import pytest
 
 from pytest_devmem import _native
-from pytest_devmem.api.blame import blame
 from pytest_devmem.api.handles import start_profile
 from pytest_devmem.api.settling import Policy
-from pytest_devmem.core.errors import is_out_of_memory
-from pytest_devmem.judging.budgets import judge
-from pytest_devmem.judging.endings import Circumstances
+from pytest_devmem.errors import is_out_of_memory
+from pytest_devmem.judge.budgets import judge
+from pytest_devmem.judge.endings import Circumstances
+from pytest_devmem.measure import refusals, runtime, scope
+from pytest_devmem.measure.backend import Settings
+from pytest_devmem.measure.explain.blame import blame
+from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.window import Window
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.devices import AbsentDevice
@@ -26,10 +30,6 @@ from pytest_devmem.plugin.item_scope import ItemCode, scope_of
 from pytest_devmem.plugin.options import Options
 from pytest_devmem.plugin.outcomes import SetupError
 from pytest_devmem.plugin.short_way import PlainTest
-from pytest_devmem.tracking import refusals, runtime, scope
-from pytest_devmem.tracking.backend import Settings
-from pytest_devmem.tracking.registry import registry
-from pytest_devmem.tracking.window import Window
 
 if TYPE_CHECKING:
     from pytest_devmem.profiler.profile import Profile

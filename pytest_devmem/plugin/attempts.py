@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING, final
 
 import pytest
 
+from pytest_devmem.measure.backend import Settings
+from pytest_devmem.measure.explain.cycles import no_collection
+from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.window import Window
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.plugin import conclusions, internals, options, outcomes, publishing
 from pytest_devmem.plugin.attempt import Attempt, SetupWindow
 from pytest_devmem.plugin.marker_names import has_marker
 from pytest_devmem.plugin.reporting import Results
 from pytest_devmem.plugin.short_way import PlainTest
-from pytest_devmem.tracking.backend import Settings
-from pytest_devmem.tracking.cycles import no_collection
-from pytest_devmem.tracking.registry import registry
-from pytest_devmem.tracking.window import Window
 
 if TYPE_CHECKING:
     from pytest_devmem.api.facade import Devmem

@@ -6,10 +6,15 @@ from typing import Any, final
 import pytest
 from msgspec.structs import replace
 
-from pytest_devmem.api.blame import blame
-from pytest_devmem.core.errors import FileRefused
-from pytest_devmem.judging import baselines
-from pytest_devmem.judging.guards import entry_of, why_unguarded
+from pytest_devmem.baseline import comparison as baselines
+from pytest_devmem.baseline import file as baseline
+from pytest_devmem.baseline import summary as baseline_summary
+from pytest_devmem.baseline.entries import entry_of, why_unguarded
+from pytest_devmem.errors import FileRefused
+from pytest_devmem.files import check_writable
+from pytest_devmem.measure import environment, runtime
+from pytest_devmem.measure.explain.blame import blame
+from pytest_devmem.measure.window import Window
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.guards import Entry, comparable_name
@@ -21,11 +26,6 @@ from pytest_devmem.model.tolerance import Tolerance
 from pytest_devmem.plugin.baseline_keys import Keys, without_group
 from pytest_devmem.plugin.inventory import Inventory
 from pytest_devmem.plugin.options import Options
-from pytest_devmem.reports import baseline_summary
-from pytest_devmem.storage import baseline
-from pytest_devmem.storage.files import check_writable
-from pytest_devmem.tracking import environment, runtime
-from pytest_devmem.tracking.window import Window
 
 _RECORD_IT = "if that is intended, record it with --devmem-save"
 _OUTCOMES = {"grew": "exceeded", "same": "held", "improved": "held"}

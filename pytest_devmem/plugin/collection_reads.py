@@ -8,10 +8,10 @@ from typing import final
 
 import pytest
 
-from pytest_devmem.judging.messages import skip_reason
+from pytest_devmem.card.import_reads import ImportReads
+from pytest_devmem.judge.messages import skip_reason
+from pytest_devmem.measure import runtime, scope, sites
 from pytest_devmem.model.caveats import Computed, Doubt
-from pytest_devmem.tracking import runtime, scope, sites
-from pytest_devmem.tracking.import_reads import ImportReads
 
 KEY = pytest.StashKey["CollectionReads"]()
 _DOUBT = pytest.StashKey[Doubt]()

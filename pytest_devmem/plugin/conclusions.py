@@ -3,14 +3,14 @@
 import pytest
 
 from pytest_devmem.api.settling import inform, warn
-from pytest_devmem.core.errors import Unmeasured
-from pytest_devmem.judging import cautions, messages
+from pytest_devmem.errors import Unmeasured
+from pytest_devmem.judge import cautions, messages
+from pytest_devmem.measure import runtime
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.plugin import diagnostics, outcomes
 from pytest_devmem.plugin.attempt import Attempt
 from pytest_devmem.plugin.options import Options
-from pytest_devmem.tracking import runtime
 
 
 def of_call(

@@ -1,10 +1,10 @@
 """What is said about a test apart from its budgets."""
 
-from pytest_devmem.core.errors import Unmeasured
+from pytest_devmem.errors import Unmeasured
+from pytest_devmem.measure import cuda_errors, scope
+from pytest_devmem.measure.backend import Overwrite
+from pytest_devmem.measure.registry import registry
 from pytest_devmem.model.text import printable
-from pytest_devmem.tracking import cuda_errors, scope
-from pytest_devmem.tracking.backend import Overwrite
-from pytest_devmem.tracking.registry import registry
 
 
 def overwrites() -> str:

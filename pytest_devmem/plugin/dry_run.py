@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, final
 import pytest
 
 from pytest_devmem import _native
-from pytest_devmem.judging.messages import skip_reason
+from pytest_devmem.judge.messages import skip_reason
+from pytest_devmem.measure import runtime
 from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.plugin import collection_reads, outcomes
 from pytest_devmem.plugin.internals import ABORTS, StoppedAtRead
-from pytest_devmem.tracking import runtime
 
 if TYPE_CHECKING:
     from pytest_devmem.plugin.attempt import Attempt

@@ -6,9 +6,9 @@ from typing import Any
 import pytest
 
 from pytest_devmem import _native
+from pytest_devmem.measure import runtime, scope
 from pytest_devmem.model.caveats import Computed
 from pytest_devmem.plugin import internals
-from pytest_devmem.tracking import runtime, scope
 
 _NO_EFFECTS = scope.Effects(0, None, [], Computed())
 

@@ -8,9 +8,9 @@ from typing import Any, final
 
 import pytest
 
-from pytest_devmem.core.errors import Unsupported
+from pytest_devmem.errors import Unsupported
+from pytest_devmem.measure.driver import real_gpus
 from pytest_devmem.plugin.options import Options
-from pytest_devmem.tracking.driver import real_gpus
 
 _SLOT = "PYTEST_DEVMEM_SLOT"
 
@@ -42,7 +42,7 @@ def _simulate(config: pytest.Config, options: Options) -> bool:
     except ImportError:  # The runner will fail each budget with this cause.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tests were not meant for a real card.
         return False
-    from pytest_devmem.dry_run.start import can_simulate, start_dry_run
+    from pytest_devmem.card.start import can_simulate, start_dry_run
     from pytest_devmem.plugin.collection_reads import CollectionReads
 
     asked = {"dry_run"} if options.dry_run else set()
@@ -52,7 +52,7 @@ def _simulate(config: pytest.Config, options: Options) -> bool:
     cards = options.gpu, options.gpu_memory, options.gpus
     try:
         if options.emulate:
-            from pytest_devmem.emulation.start import start_emulation
+            from pytest_devmem.compute.start import start_emulation
 
             start_emulation(*cards, options.emulate_limit, progress=_progress_writer(config))
         else:

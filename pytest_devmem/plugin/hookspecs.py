@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    from pytest_devmem.measure.backend import Backend
     from pytest_devmem.model.measurement import Measurement
-    from pytest_devmem.tracking.backend import Backend
 
 
 def pytest_devmem_backends() -> "Iterable[Backend] | None":

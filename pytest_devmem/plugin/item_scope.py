@@ -7,10 +7,10 @@ from typing import Any, final
 
 import pytest
 
+from pytest_devmem.measure import sites
+from pytest_devmem.measure.scope import Scope
 from pytest_devmem.model.locations import Location
 from pytest_devmem.plugin.options import Options
-from pytest_devmem.tracking import sites
-from pytest_devmem.tracking.scope import Scope
 
 
 @final

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_devmem.judging.budgets import devices_of
+from pytest_devmem.judge.budgets import devices_of
+from pytest_devmem.measure.registry import registry
 from pytest_devmem.model.budgets import Budget, make_budget
 from pytest_devmem.model.devices import CPU, EACH_GPU
 from pytest_devmem.model.measurement import Measurement
 from pytest_devmem.plugin.internals import fixture_value
 from pytest_devmem.plugin.marker_names import MISPLACED, has_marker
 from pytest_devmem.plugin.options import DEBUG_MODES, Options, parse_debug
-from pytest_devmem.tracking.registry import registry
 
 _KEYWORDS = {
     "max_peak": ("limit", "device", "at_least", "op", "include_setup"),

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from pytest_devmem.judging.messages import composition_lines
-from pytest_devmem.judging.out_of_memory import live_lines, refusal_lines
+from pytest_devmem.judge.messages import composition_lines
+from pytest_devmem.judge.out_of_memory import live_lines, refusal_lines
+from pytest_devmem.measure import groups
+from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.window import Window, gpus_used
 from pytest_devmem.model.devices import CPU, NAMES
 from pytest_devmem.model.measurement import Measurement
 from pytest_devmem.model.refusals import Refusal
 from pytest_devmem.model.sizes import format_size
-from pytest_devmem.tracking import groups
-from pytest_devmem.tracking.registry import registry
-from pytest_devmem.tracking.window import Window, gpus_used
 
 Histories = dict[str, list[tuple[int, int]] | None]
 
@@ -34,7 +34,7 @@ def note(error: BaseException, refusal: Refusal | None, call: Measurement, past:
 
 
 def _peak_lines(call: Measurement, past: Histories) -> Iterator[str]:
-    from pytest_devmem.analysis.floor import floor, intervals_of
+    from pytest_devmem.profiler.floor import floor, intervals_of
 
     for device in (name for name in call.judged if call.on(name).peak):
         if history := past.get(device):

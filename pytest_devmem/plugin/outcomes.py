@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 import pytest
 
-from pytest_devmem.core.errors import (
+from pytest_devmem.errors import (
     BudgetExceeded,
     EndlessRead,
     NotSimulated,
     Undecided,
     Unmeasured,
 )
-from pytest_devmem.judging import messages
-from pytest_devmem.judging.endings import Circumstances, Raised, ending
+from pytest_devmem.judge import messages
+from pytest_devmem.judge.endings import Circumstances, Raised, ending
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.plugin.internals import ABORTS, StoppedAtRead, skip_at_test
 

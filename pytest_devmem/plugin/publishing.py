@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from pytest_devmem.backends.torch import builds
-from pytest_devmem.core.errors import FileRefused
+from pytest_devmem.errors import FileRefused
+from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.sites import short_path
 from pytest_devmem.model.measurement import Measurement
 from pytest_devmem.model.results import NO_MEMORY, AdviceResult, Stop, TestResult
 from pytest_devmem.model.summaries import (
@@ -18,8 +20,6 @@ from pytest_devmem.model.text import printable
 from pytest_devmem.plugin import diagnostics, stops
 from pytest_devmem.plugin.attempt import Attempt
 from pytest_devmem.plugin.options import Options
-from pytest_devmem.tracking.registry import registry
-from pytest_devmem.tracking.sites import short_path
 
 if TYPE_CHECKING:
     from pytest_devmem.profiler.profile import Profile

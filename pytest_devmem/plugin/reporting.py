@@ -10,12 +10,12 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_devmem import reports
-from pytest_devmem.core.errors import FileRefused
+from pytest_devmem.errors import FileRefused
+from pytest_devmem.files import check_writable
+from pytest_devmem.measure.environment import environment, summary
 from pytest_devmem.model.results import FAILED, Report, TestResult, from_json, to_json
 from pytest_devmem.model.text import printable
 from pytest_devmem.plugin import options
-from pytest_devmem.storage.files import check_writable
-from pytest_devmem.tracking.environment import environment, summary
 
 if TYPE_CHECKING:
     from pytest_devmem.plugin.baselines import Baselines
@@ -37,7 +37,7 @@ def _reason(report: Any) -> str | None:
     elif isinstance(report.longrepr, tuple):  # a skip's file, line and reason
         text = report.longrepr[2].removeprefix("Skipped: ")
     elif crash := getattr(report.longrepr, "reprcrash", None):
-        text = crash.message.removeprefix("pytest_devmem.core.errors.")
+        text = crash.message.removeprefix("pytest_devmem.errors.")
     else:  # pytest has no exception for it, as with a strict xfail or a missing fixture.
         text = getattr(report.longrepr, "errorstring", None) or str(report.longrepr or "")
     line = text.strip().partition("\n")[0]

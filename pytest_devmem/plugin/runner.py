@@ -12,15 +12,15 @@ import pytest
 
 from pytest_devmem import _native
 from pytest_devmem.backends import builtin_backends
+from pytest_devmem.measure import refusals, runtime, sites
+from pytest_devmem.measure.backend import Backend
+from pytest_devmem.measure.imports import when_imported
+from pytest_devmem.measure.registry import registry
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.plugin import diagnostics, fixture_effects, internals, options, thread_origins
 from pytest_devmem.plugin.marker_names import asks_for_us
 from pytest_devmem.plugin.reporting import Results
 from pytest_devmem.plugin.short_way import PlainTest, allows_plain_tests
-from pytest_devmem.tracking import refusals, runtime, sites
-from pytest_devmem.tracking.backend import Backend
-from pytest_devmem.tracking.imports import when_imported
-from pytest_devmem.tracking.registry import registry
 
 if TYPE_CHECKING:
     from pytest_devmem.api.facade import Devmem

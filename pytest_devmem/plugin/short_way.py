@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, final
 import pytest
 
 from pytest_devmem import _native
-from pytest_devmem.core.errors import EndlessRead, Undecided, is_out_of_memory
+from pytest_devmem.errors import EndlessRead, Undecided, is_out_of_memory
+from pytest_devmem.measure.bare_window import BareWindow
+from pytest_devmem.measure.brief import brief_result
+from pytest_devmem.measure.scope import Deferred
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.results import TestResult
 from pytest_devmem.plugin.item_scope import scope_of
 from pytest_devmem.plugin.options import Options
 from pytest_devmem.plugin.thread_origins import ThreadOrigins
-from pytest_devmem.tracking.bare_window import BareWindow
-from pytest_devmem.tracking.brief import brief_result
-from pytest_devmem.tracking.scope import Deferred
 
 if TYPE_CHECKING:
     from pytest_devmem.model.refusals import Refusal

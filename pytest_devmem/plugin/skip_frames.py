@@ -14,7 +14,7 @@ def install(session: pytest.Session, options: Options) -> None:
         importlib.import_module("pytest_devmem._native")
     except ImportError:  # The runner will fail each budget with this cause.
         return
-    from pytest_devmem.tracking.sites import skip_packages
+    from pytest_devmem.measure.sites import skip_packages
 
     try:
         config.add_cleanup(skip_packages(options.skip_frames))

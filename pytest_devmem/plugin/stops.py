@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from types import FrameType
 
 from pytest_devmem._native import Role
+from pytest_devmem.measure import sites
 from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.results import Stop, StopPlace
 from pytest_devmem.model.summaries import SOURCE_LENGTH
 from pytest_devmem.model.text import printable
-from pytest_devmem.tracking import sites
 
 _Line = tuple[Location, int]  # with its number within its function
 

@@ -5,7 +5,7 @@ from typing import NoReturn, final
 
 import pytest
 
-from pytest_devmem.core.errors import Unmeasured
+from pytest_devmem.errors import Unmeasured
 from pytest_devmem.model.results import TestResult
 from pytest_devmem.plugin import marker_names, options
 from pytest_devmem.plugin.reporting import Results

@@ -6,8 +6,8 @@ import json
 import re
 from pathlib import Path
 
+from pytest_devmem.files import write_atomically
 from pytest_devmem.profiler.profile import Profile
-from pytest_devmem.storage.files import write_atomically
 
 
 def file_stem(nodeid: str) -> str:

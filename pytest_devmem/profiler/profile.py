@@ -3,19 +3,19 @@
 from functools import cached_property
 from typing import Any, NamedTuple, final
 
-from pytest_devmem.analysis.advice import review
-from pytest_devmem.analysis.advice.finding import Advice, Review
-from pytest_devmem.analysis.floor import Floor, packed_size
-from pytest_devmem.analysis.placement import Plan, plan
-from pytest_devmem.analysis.trace import Buffer, Trace
-from pytest_devmem.core.errors import Undecided
+from pytest_devmem.errors import Undecided
+from pytest_devmem.measure.explain.cycles import no_collection
 from pytest_devmem.model.measurement import Measurement
 from pytest_devmem.model.sizes import parse_size
 from pytest_devmem.profiler import chrome, protos
+from pytest_devmem.profiler.advice import review
+from pytest_devmem.profiler.advice.finding import Advice, Review
+from pytest_devmem.profiler.floor import Floor, packed_size
 from pytest_devmem.profiler.metrics import OpMetricsDb
+from pytest_devmem.profiler.placement import Plan, plan
 from pytest_devmem.profiler.programs import Programs
 from pytest_devmem.profiler.recording import Recording
-from pytest_devmem.tracking.cycles import no_collection
+from pytest_devmem.profiler.trace import Buffer, Trace
 
 
 class PrecisionStats(NamedTuple):

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import final
 
+from pytest_devmem.measure.backend import Program
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, printable
 from pytest_devmem.profiler.metrics import total
-from pytest_devmem.tracking.backend import Program
 
 
 @final

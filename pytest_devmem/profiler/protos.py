@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, final
 
+from pytest_devmem.measure import runtime
 from pytest_devmem.model.devices import CPU, NAMES
 from pytest_devmem.model.text import printable
 from pytest_devmem.profiler.chrome import HOST_TIMES, THINNED
 from pytest_devmem.profiler.formats import new_message
 from pytest_devmem.profiler.metrics import OpMetrics
 from pytest_devmem.profiler.recording import MemoryEvent, Recording
-from pytest_devmem.tracking import runtime
 
 _DATA_TYPES = {"float32": 1, "float64": 2, "int32": 3, "uint8": 4, "int16": 5, "int8": 6}
 _DATA_TYPES |= {"complex64": 8, "int64": 9, "bool": 10, "bfloat16": 14, "float16": 19}

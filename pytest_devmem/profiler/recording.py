@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import NamedTuple, final
 
 from pytest_devmem import _native
-from pytest_devmem.analysis.trace import Buffer, Step, Trace, Use
+from pytest_devmem.measure.sites import CATEGORIES, array_type, location, op_name
 from pytest_devmem.model.devices import CPU, NAMES
 from pytest_devmem.model.locations import ArrayType, Location
 from pytest_devmem.profiler.metrics import (
@@ -24,7 +24,7 @@ from pytest_devmem.profiler.metrics import (
 from pytest_devmem.profiler.programs import Programs
 from pytest_devmem.profiler.regions import RegionLog, regions
 from pytest_devmem.profiler.timing import DeviceTimes
-from pytest_devmem.tracking.sites import CATEGORIES, array_type, location, op_name
+from pytest_devmem.profiler.trace import Buffer, Step, Trace, Use
 
 
 class TimedOp(NamedTuple):

@@ -5,6 +5,10 @@ from typing import NoReturn, final
 
 from pytest_devmem import _native
 from pytest_devmem.backends import ensure_tracking
+from pytest_devmem.measure import op_hooks, runtime
+from pytest_devmem.measure.backend import Program
+from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.window import Window
 from pytest_devmem.model.devices import CPU, NAMES, parse_device
 from pytest_devmem.model.sizes import parse_count
 from pytest_devmem.profiler import regions
@@ -12,10 +16,6 @@ from pytest_devmem.profiler.profile import Profile, Uploads
 from pytest_devmem.profiler.programs import Programs
 from pytest_devmem.profiler.recording import Recording
 from pytest_devmem.profiler.timing import DeviceTimes, timer
-from pytest_devmem.tracking import op_hooks, runtime
-from pytest_devmem.tracking.backend import Program
-from pytest_devmem.tracking.registry import registry
-from pytest_devmem.tracking.window import Window
 
 MAX_EVENTS = 500_000
 

@@ -6,9 +6,9 @@ from collections import deque
 from typing import Any, final
 
 from pytest_devmem import _native
+from pytest_devmem.measure.backend import DeviceClock
+from pytest_devmem.measure.registry import registry
 from pytest_devmem.profiler.metrics import total
-from pytest_devmem.tracking.backend import DeviceClock
-from pytest_devmem.tracking.registry import registry
 
 _BACKLOG = 20_000  # events are a resource of the driver's
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
+from pytest_devmem.files import check_replaceable, write_atomically
 from pytest_devmem.model.results import Report
-from pytest_devmem.storage.files import check_replaceable, write_atomically
 
 
 class Reporter(Protocol):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_devmem.judging import baselines
-from pytest_devmem.judging.changes import change
-from pytest_devmem.judging.guards import entry_of, why_no_figure
+from pytest_devmem.baseline import comparison as baselines
+from pytest_devmem.baseline.changes import change
+from pytest_devmem.baseline.entries import entry_of, why_no_figure
 from pytest_devmem.model.results import Report, TestResult
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import markdown_text, printable

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from pytest_devmem.baseline import summary as baseline_summary
 from pytest_devmem.model.results import Report
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, printable
-from pytest_devmem.reports import baseline_summary, budgets, top_ops
+from pytest_devmem.reports import budgets, top_ops
 from pytest_devmem.reports.page import details, rows
 
 NAME = "an HTML report"

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from pytest_devmem.core.errors import FileRefused
+from pytest_devmem.errors import FileRefused
+from pytest_devmem.files import read_json
 from pytest_devmem.model.guards import comparable_name
 from pytest_devmem.model.results import BaselineRun, Report, to_json
-from pytest_devmem.storage.files import read_json
 
 VERSION = 1
 NAME = "a JSON report"

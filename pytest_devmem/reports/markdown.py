@@ -5,11 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from pytest_devmem.baseline import summary as baseline_summary
 from pytest_devmem.model import composition
 from pytest_devmem.model.results import BudgetResult, Report, SiteResult, TestResult
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, markdown_text
-from pytest_devmem.reports import baseline_summary, budgets
+from pytest_devmem.reports import budgets
 
 NAME = "a Markdown summary"
 START = re.compile(rb"\W*# Memory report\r?\n")

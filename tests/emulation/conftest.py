@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_devmem.emulation.cache import FOLDER_VARIABLE, default_folder
-from pytest_devmem.emulation.start import can_emulate
+from pytest_devmem.compute.cache import FOLDER_VARIABLE, default_folder
+from pytest_devmem.compute.start import can_emulate
 
 CACHE = default_folder()  # found now, since pytester gives each test another home folder
 

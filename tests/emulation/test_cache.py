@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pytest_devmem.emulation.cache import DiskCache, Entry, default_folder, key_of
+from pytest_devmem.compute.cache import DiskCache, Entry, default_folder, key_of
 
 KEY = key_of("source")
 ENTRY = Entry({"names": {"f<int>": "_Z1fIiEv"}, "log": "two\nlines"}, b"\n\0\xff code")

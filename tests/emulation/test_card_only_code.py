@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_devmem.tracking import cuda_errors
+from pytest_devmem.measure import cuda_errors
 
 FOLDER = Path(__file__).parents[1] / "gpu"
 

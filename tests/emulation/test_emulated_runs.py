@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_devmem.emulation.cache import FOLDER_VARIABLE
+from pytest_devmem.compute.cache import FOLDER_VARIABLE
 
 INNER = Path(__file__).with_name("inner")
 ROOT = INNER.parents[2]
@@ -152,7 +152,7 @@ def test_a_long_compilation_shows_progress_past_the_capture(
 ):
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path / "kernels"))
     pytester.makepyfile(
-        impatient="from pytest_devmem.emulation import builder\nbuilder._FIRST_REPORT_SECONDS = 0"
+        impatient="from pytest_devmem.compute import builder\nbuilder._FIRST_REPORT_SECONDS = 0"
     )
     result = emulate(ADDS, "-p", "impatient")
     assert result.outcomes == {"test_it": "passed"}

@@ -10,7 +10,7 @@ import pytest
 from pytest_devmem.cli import main
 from pytest_devmem.cli.gpu import figures, recording
 from pytest_devmem.cli.gpu.parts import PARTS
-from pytest_devmem.core.errors import FileRefused
+from pytest_devmem.errors import FileRefused
 from pytest_devmem.model.results import from_json
 
 ROOT = Path(__file__).parents[2]

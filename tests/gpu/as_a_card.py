@@ -6,10 +6,10 @@ claim to be measured, so they are good for nothing but tests.
 """
 
 from pytest_devmem import _native
-from pytest_devmem.dry_run.cards import CARDS
-from pytest_devmem.emulation.start import start_emulation
-from pytest_devmem.emulation.sticky import StickyErrors
-from pytest_devmem.tracking import runtime
+from pytest_devmem.card.cards import CARDS
+from pytest_devmem.compute.start import start_emulation
+from pytest_devmem.compute.sticky import StickyErrors
+from pytest_devmem.measure import runtime
 
 MILLISECONDS = {"launchKernel": 1, "malloc": 64, "moduleLoadData": 4096}
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pytest_devmem.cli.gpu import comparison, figures, recording
 from pytest_devmem.cli.gpu.parts import PARTS
-from pytest_devmem.emulation.start import can_emulate
+from pytest_devmem.compute.start import can_emulate
 
 QUERIES = PARTS["torch"].queries
 

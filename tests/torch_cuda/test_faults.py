@@ -2,9 +2,9 @@
 
 PLUGIN = """
 from pytest_devmem import _native
-from pytest_devmem.dry_run.start import start_dry_run
-from pytest_devmem.dry_run.torch.calls import Calls, set_word
-from pytest_devmem.tracking import runtime
+from pytest_devmem.card.start import start_dry_run
+from pytest_devmem.card.torch.calls import Calls, set_word
+from pytest_devmem.measure import runtime
 
 card = {"status": 0, "free": 2**30}
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_devmem.dry_run.cards import CARDS
-from pytest_devmem.dry_run.workspaces import cudnn, models
-from pytest_devmem.dry_run.workspaces.cudnn import Recurrent
+from pytest_devmem.card.cards import CARDS
+from pytest_devmem.card.workspaces import cudnn, models
+from pytest_devmem.card.workspaces.cudnn import Recurrent
 
 # A stack; its steps, batch and tokens; then the bytes of its weights, of its reserve, and of its
 # workspace in training and in inference.

@@ -70,7 +70,7 @@ def _parse():
 
 def _prepare(chosen):
     needs_card = not chosen.rehearse and set(chosen.parts) != {"build"}
-    if needs_card and not runpy.run_path(ROOT / "pytest_devmem/tracking/driver.py")["real_gpus"]():
+    if needs_card and not runpy.run_path(ROOT / "pytest_devmem/measure/driver.py")["real_gpus"]():
         raise Refused("there is no GPU here. To try the visit on the emulator, add --rehearse")
     for folder in (chosen.folder, chosen.work):
         folder.mkdir(parents=True, exist_ok=True)

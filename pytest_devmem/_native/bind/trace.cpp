@@ -1,4 +1,4 @@
-// Joins a stopped recorder's events into the buffers and steps of analysis/trace.py.
+// Joins a stopped recorder's events into the buffers and steps of profiler/trace.py.
 #include <unordered_map>
 
 #include "bind/rows.hpp"

@@ -1,4 +1,4 @@
-// The contract with generated code. `emulation/ptx/abi.py` has the same offsets and numbers.
+// The contract with generated code. `compute/ptx/abi.py` has the same offsets and numbers.
 #pragma once
 
 #include <cstddef>

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, final
 
 from pytest_devmem import _native
+from pytest_devmem.measure import runtime
+from pytest_devmem.measure.backend import Backend, DeviceClock, Overwrite, Settings
+from pytest_devmem.measure.registry import gpus_ever_used
 from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.devices import EACH_GPU, NAMES
-from pytest_devmem.tracking import runtime
-from pytest_devmem.tracking.backend import Backend, DeviceClock, Overwrite, Settings
-from pytest_devmem.tracking.registry import gpus_ever_used
 
 
 @final

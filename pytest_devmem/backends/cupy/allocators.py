@@ -18,8 +18,8 @@ from pytest_devmem import _native
 from pytest_devmem._native import CupyAllocator
 from pytest_devmem.backends.cupy import captures, private
 from pytest_devmem.backends.cupy.free_space import free_space
+from pytest_devmem.measure import cuda_errors, refusals
 from pytest_devmem.model.refusals import FreeSpace
-from pytest_devmem.tracking import cuda_errors, refusals
 
 Upstream = Callable[[int], Any]
 

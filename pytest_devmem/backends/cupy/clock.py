@@ -6,7 +6,7 @@ from typing import final
 from cupy import cuda
 
 from pytest_devmem.backends.cupy import captures
-from pytest_devmem.tracking import cuda_errors
+from pytest_devmem.measure import cuda_errors
 
 
 @final

@@ -9,10 +9,10 @@ from typing import Any, final
 from cupy import cuda
 
 from pytest_devmem.backends.cupy import captures, health
-from pytest_devmem.core.errors import Unmeasured
-from pytest_devmem.tracking import cuda_errors, own_copies
-from pytest_devmem.tracking.backend import Overwrite
-from pytest_devmem.tracking.sites import here
+from pytest_devmem.errors import Unmeasured
+from pytest_devmem.measure import cuda_errors, own_copies
+from pytest_devmem.measure.backend import Overwrite
+from pytest_devmem.measure.sites import here
 
 _PAD = 512  # keeps CuPy's alignment
 _PATTERN = b"\xa5" * _PAD

@@ -10,9 +10,9 @@ from typing import Any, NoReturn, final
 
 from cupy.cuda import memory_hook, runtime
 
+from pytest_devmem.measure import runtime as running
 from pytest_devmem.model.devices import NAMES
 from pytest_devmem.model.refusals import FreeSpace
-from pytest_devmem.tracking import runtime as running
 
 _UNIT = 512  # Every block is a multiple of it.
 # A request that fits is cheap. One that does not runs a collection, if the pool has a limit. So the

@@ -3,8 +3,8 @@
 from cupy import cuda
 
 from pytest_devmem.backends.cupy import captures
-from pytest_devmem.tracking import cuda_errors
-from pytest_devmem.tracking.registry import gpus_ever_used
+from pytest_devmem.measure import cuda_errors
+from pytest_devmem.measure.registry import gpus_ever_used
 
 
 def wait_for(gpu: int) -> None:

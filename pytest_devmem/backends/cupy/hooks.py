@@ -10,9 +10,9 @@ from cupy._core import _gufuncs, _reduction, fusion, new_fusion
 from pytest_devmem import _native
 from pytest_devmem._native import Category, Cost, OpSpec, Role
 from pytest_devmem.backends import ops
-from pytest_devmem.tracking import op_hooks
-from pytest_devmem.tracking.imports import when_imported
-from pytest_devmem.tracking.sites import add_source, package_folder
+from pytest_devmem.measure import op_hooks
+from pytest_devmem.measure.imports import when_imported
+from pytest_devmem.measure.sites import add_source, package_folder
 
 _FOLDERS = {
     "fft": Category.fft,

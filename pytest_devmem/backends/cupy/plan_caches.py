@@ -10,9 +10,9 @@ from typing import Any, final
 import cupy
 
 from pytest_devmem.backends.cupy import health
-from pytest_devmem.tracking import cuda_errors
-from pytest_devmem.tracking.imports import when_imported
-from pytest_devmem.tracking.registry import gpus_ever_used
+from pytest_devmem.measure import cuda_errors
+from pytest_devmem.measure.imports import when_imported
+from pytest_devmem.measure.registry import gpus_ever_used
 
 # The modules that put plans into the cache. The second exists from CuPy 14.3.
 _USERS = ("cupy.fft._fft", "cupy.fft._fft_nvmath", "cupyx.scipy.fftpack._fft")

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_devmem import _native
-from pytest_devmem.core.errors import Unsupported
-from pytest_devmem.tracking.sites import package_folder
+from pytest_devmem.errors import Unsupported
+from pytest_devmem.measure.sites import package_folder
 
 RUNTIME = "cupy_backends.cuda.api.runtime"
 DRIVER = "cupy_backends.cuda.api.driver"

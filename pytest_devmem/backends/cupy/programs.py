@@ -15,11 +15,11 @@ from pytest_devmem import _native
 from pytest_devmem._native import Category, Cost, OpSpec
 from pytest_devmem.backends.cupy import private
 from pytest_devmem.backends.cupy.plan_caches import work_areas
-from pytest_devmem.tracking import op_hooks, scope
-from pytest_devmem.tracking.backend import Program
-from pytest_devmem.tracking.imports import when_imported
-from pytest_devmem.tracking.registry import registry
-from pytest_devmem.tracking.sites import op_name
+from pytest_devmem.measure import op_hooks, scope
+from pytest_devmem.measure.backend import Program
+from pytest_devmem.measure.imports import when_imported
+from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.sites import op_name
 
 _KERNEL = re.compile(r"__global__\s+(?:__launch_bounds__\([^)]*\)\s*)?void\s+(\w+)")
 _MEMOS = ("_kernel_memo", "_elementwise_kernel_memo", "_memo", "_cache")

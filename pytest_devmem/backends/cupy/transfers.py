@@ -9,8 +9,8 @@ from cupy.cuda import runtime
 
 from pytest_devmem import _native
 from pytest_devmem.backends.cupy import private
-from pytest_devmem.tracking import cuda_errors, own_copies
-from pytest_devmem.tracking.registry import registry
+from pytest_devmem.measure import cuda_errors, own_copies
+from pytest_devmem.measure.registry import registry
 
 _HOST_TO_DEVICE, _DEVICE_TO_HOST, _BY_ADDRESS = 1, 2, 4
 _TABLE_BYTES = 8192  # the largest upload that is searched for pointers

@@ -8,11 +8,11 @@ from typing import Any, final
 from pytest_devmem import _native
 from pytest_devmem._native import Role
 from pytest_devmem.backends.torch import builds
+from pytest_devmem.measure import runtime
+from pytest_devmem.measure.backend import Backend
+from pytest_devmem.measure.sites import add_source, package_folder
 from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
-from pytest_devmem.tracking import runtime
-from pytest_devmem.tracking.backend import Backend
-from pytest_devmem.tracking.sites import add_source, package_folder
 
 
 @final

@@ -3,7 +3,7 @@
 import functools
 import re
 
-from pytest_devmem.tracking.imports import version_source
+from pytest_devmem.measure.imports import version_source
 
 _OLDEST, _NEWEST = "2.11", "2.14"
 _CUDA_MAJORS = (12, 13)

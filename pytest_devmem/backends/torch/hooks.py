@@ -9,7 +9,7 @@ from pytest_devmem import _native
 from pytest_devmem._native import Category, Cost, OpSpec, Purpose
 from pytest_devmem.backends import ops
 from pytest_devmem.backends.torch.private import data_address, never_compiled
-from pytest_devmem.tracking import callbacks
+from pytest_devmem.measure import callbacks
 
 _METADATA = """
     size dim ndimension stride numel nelement element_size data_ptr const_data_ptr

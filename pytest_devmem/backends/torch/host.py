@@ -4,9 +4,9 @@ import os
 
 from pytest_devmem import _native
 from pytest_devmem.backends.torch.private import symbol
+from pytest_devmem.measure.sites import package_folder
 from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.devices import CPU
-from pytest_devmem.tracking.sites import package_folder
 
 _ALLOC, _FREE = "_ZN3c109alloc_cpuEm", "_ZN3c108free_cpuEPv"  # c10::alloc_cpu and free_cpu
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pytest_devmem.tracking.sites import package_folder
+from pytest_devmem.measure.sites import package_folder
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -7,8 +7,8 @@ from pytest_devmem.backends.torch import builds
 from pytest_devmem.cli.gpu import supervisor
 from pytest_devmem.cli.gpu.figures import Figures, Outcome
 from pytest_devmem.cli.gpu.parts import PARTS, device
+from pytest_devmem.measure.imports import installed_version
 from pytest_devmem.model.text import printable
-from pytest_devmem.tracking.imports import installed_version
 
 _EXACT, _WRONG, _LEFT_OUT = "exact", "WRONG", "not compared"
 

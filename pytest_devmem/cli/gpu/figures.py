@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from pytest_devmem.files import check_replaceable, read_json, write_atomically
 from pytest_devmem.model.results import Count, Record, to_json
-from pytest_devmem.storage.files import check_replaceable, read_json, write_atomically
 
 VERSION = 2  # Version 1 has only the peaks of the part "cupy".
 _START = re.compile(rb'\W*"card"\s*:')

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from pytest_devmem.cli.gpu import figures, supervisor
 from pytest_devmem.cli.gpu.figures import Figures
 from pytest_devmem.cli.gpu.parts import PARTS
-from pytest_devmem.core.errors import FileRefused, Unsupported
-from pytest_devmem.tracking.driver import real_gpus
+from pytest_devmem.errors import FileRefused, Unsupported
+from pytest_devmem.measure.driver import real_gpus
 
 
 def begin(path: Path, *, rehearse: bool = False, resume: bool = False) -> Figures:

@@ -16,7 +16,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from pytest_devmem.cli.gpu.figures import CardFacts, Figures, Outcome
-from pytest_devmem.core.errors import Unsupported
+from pytest_devmem.errors import Unsupported
 from pytest_devmem.model.results import Record, from_json, to_json
 
 STARTING = "starting"

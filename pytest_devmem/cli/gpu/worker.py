@@ -14,19 +14,19 @@ from pathlib import Path
 from typing import Any, final
 
 from pytest_devmem.api.facade import Devmem
+from pytest_devmem.card.cards import CARDS, Card
+from pytest_devmem.card.start import start_dry_run
 from pytest_devmem.cli.gpu.figures import Block, CardFacts, Figures, Outcome
 from pytest_devmem.cli.gpu.parts import PARTS, Part
 from pytest_devmem.cli.gpu.supervisor import STARTING, Job
-from pytest_devmem.core.errors import EndlessRead
-from pytest_devmem.dry_run.cards import CARDS, Card
-from pytest_devmem.dry_run.start import start_dry_run
-from pytest_devmem.emulation.start import start_emulation
-from pytest_devmem.emulation.sticky import StickyErrors
+from pytest_devmem.compute.start import start_emulation
+from pytest_devmem.compute.sticky import StickyErrors
+from pytest_devmem.errors import EndlessRead
+from pytest_devmem.measure import runtime, scope
+from pytest_devmem.measure.backend import Settings
+from pytest_devmem.measure.imports import installed_version
+from pytest_devmem.measure.registry import registry
 from pytest_devmem.model.results import from_json, to_json
-from pytest_devmem.tracking import runtime, scope
-from pytest_devmem.tracking.backend import Settings
-from pytest_devmem.tracking.imports import installed_version
-from pytest_devmem.tracking.registry import registry
 
 _GPU = "GPU:0"
 

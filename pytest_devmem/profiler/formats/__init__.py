@@ -12,7 +12,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from pytest_devmem.core.errors import Unsupported
+from pytest_devmem.errors import Unsupported
 
 
 def new_message(name: str, **fields: object) -> Any:

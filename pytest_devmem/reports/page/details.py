@@ -10,8 +10,9 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_devmem.judging.callers import caller_lines
-from pytest_devmem.judging.changes import change
+from pytest_devmem.baseline import summary as baseline_summary
+from pytest_devmem.baseline.changes import change
+from pytest_devmem.judge.callers import caller_lines
 from pytest_devmem.model.composition import title
 from pytest_devmem.model.results import (
     BudgetResult,
@@ -24,7 +25,7 @@ from pytest_devmem.model.results import (
     to_json,
 )
 from pytest_devmem.model.sizes import format_size
-from pytest_devmem.reports import baseline_summary, budgets
+from pytest_devmem.reports import budgets
 from pytest_devmem.reports.page import rows
 
 BATCH = 250

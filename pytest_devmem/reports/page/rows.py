@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_devmem.judging.baselines import STATUSES
+from pytest_devmem.baseline import summary as baseline_summary
+from pytest_devmem.baseline.comparison import STATUSES
 from pytest_devmem.model.results import FAILED, BudgetResult, Report, TestResult
 from pytest_devmem.model.text import printable
-from pytest_devmem.reports import baseline_summary, budgets
+from pytest_devmem.reports import budgets
 
 # The colour of each outcome, verdict and baseline status. Any other word is grey.
 TONES = (

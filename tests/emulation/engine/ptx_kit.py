@@ -7,8 +7,8 @@ import pytest
 
 pytest.importorskip("llvmlite")
 
-from pytest_devmem.emulation.engine.compiler import compile_ptx
-from pytest_devmem.emulation.engine.module import Module
+from pytest_devmem.compute.kernels.compiler import compile_ptx
+from pytest_devmem.compute.kernels.module import Module
 
 HEADER = ".version 8.0\n.target sm_80\n.address_size 64\n"
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from ptx_kit import call, compile_ptx, module_text, run
 
-from pytest_devmem.emulation.ptx.interface import ModuleInfo, describe
+from pytest_devmem.compute.ptx.interface import ModuleInfo, describe
 
 FORMS = ["call", "call.uni"]
 

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 from ptx_kit import build, call, launch, run
 
-from pytest_devmem.emulation.engine.errors import InvalidLaunch, KernelError
-from pytest_devmem.emulation.engine.module import TIME_LIMIT_VARIABLE
+from pytest_devmem.compute.kernels.errors import InvalidLaunch, KernelError
+from pytest_devmem.compute.kernels.module import TIME_LIMIT_VARIABLE
 
 FORMS = ["trap", "brkpt"]
 DECLARATIONS = f""".shared .align 4 .b8 S[128]; .global .b8 text[] = {{120, 0}};

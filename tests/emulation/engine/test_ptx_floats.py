@@ -10,7 +10,7 @@ from exact_floats import FORMATS
 from instruction_cases import Models, check, width
 from ptx_kit import run
 
-from pytest_devmem.emulation.engine.compiler import compiler_key
+from pytest_devmem.compute.kernels.compiler import compiler_key
 
 MODELS = Models()
 model = MODELS.of

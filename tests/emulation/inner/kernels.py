@@ -9,7 +9,7 @@ import pytest
 from cupy.cuda.compiler import CompileException
 from cupy_backends.cuda.api.driver import CUDADriverError
 
-from pytest_devmem.emulation.engine.errors import KernelError
+from pytest_devmem.compute.kernels.errors import KernelError
 
 SCALE = 'extern "C" __global__ void scale(float* x, float by) { x[threadIdx.x] *= by; }'
 PTX = """

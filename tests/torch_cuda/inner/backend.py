@@ -239,7 +239,7 @@ def test_passed_cupy_over_pytorchs_allocator_counts_once(devmem):
 
 
 def test_passed_a_graph_keeps_its_workspace(devmem):
-    from pytest_devmem.tracking.registry import registry
+    from pytest_devmem.measure.registry import registry
 
     a, stream, graph = (
         torch.empty(64, 64, device="cuda"),

@@ -6,7 +6,7 @@ and its figures are only estimates.
 """
 
 from pytest_devmem.backends.torch.fake import calls, devices, routes
-from pytest_devmem.tracking.runtime import SimulatedCards
+from pytest_devmem.measure.runtime import SimulatedCards
 
 
 def simulate(cards: SimulatedCards) -> None:

@@ -24,8 +24,8 @@ from pytest_devmem.backends.torch.fake.tensors import (
     refusal,
     thread,
 )
-from pytest_devmem.core.errors import NotSimulated
-from pytest_devmem.tracking import sites
+from pytest_devmem.errors import NotSimulated
+from pytest_devmem.measure import sites
 
 Tensor = torch.Tensor
 _MOVES = (Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.type_as)

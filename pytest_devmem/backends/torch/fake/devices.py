@@ -14,8 +14,8 @@ from pytest_devmem import _native
 from pytest_devmem.backends.torch.fake.calls import Redirect
 from pytest_devmem.backends.torch.fake.tensors import FakeTensor, gpu_of, refusal, thread
 from pytest_devmem.backends.torch.private import never_compiled
-from pytest_devmem.tracking.imports import when_imported
-from pytest_devmem.tracking.sites import package_folder
+from pytest_devmem.measure.imports import when_imported
+from pytest_devmem.measure.sites import package_folder
 
 _TORCH = os.path.join(package_folder("torch"), "")
 _COMPILING = "torch.compile on a GPU"

@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from pytest_devmem import _native
 from pytest_devmem.backends.torch import builds
-from pytest_devmem.core.errors import NotSimulated
-from pytest_devmem.tracking import runtime, scope
+from pytest_devmem.errors import NotSimulated
+from pytest_devmem.measure import runtime, scope
 
 aten, FakeTensor = torch.ops.aten, fake_tensor.FakeTensor
 _READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)

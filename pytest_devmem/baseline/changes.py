@@ -1,0 +1,89 @@
+"""What grew since a baseline, in words."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from pytest_devmem.baseline.entries import site_key, site_sizes
+from pytest_devmem.judge.callers import caller_lines
+from pytest_devmem.model.guards import Guard
+from pytest_devmem.model.results import DeviceResult, GrowthResult, SiteResult
+from pytest_devmem.model.sizes import format_size
+from pytest_devmem.model.text import counted, printable
+
+_LISTED = 10
+
+
+def change(before: int, after: int) -> str:
+    sign = "+" if after >= before else "-"
+    percent = f", {(after - before) / before:+.1%}" if before else ""
+    return f"{sign}{format_size(abs(after - before))}{percent}"
+
+
+def _edits(now: Mapping[str, int], before: Mapping[str, int]) -> dict[str, str]:
+    """For each new line that looks like an edit of a line that is gone, that line's key."""
+    gone = [key.partition(": ") for key in before if key not in now]
+    pairs = []
+    for file, _, text in (key.partition(": ") for key in now if key not in before):
+        for old_file, _, old_text in gone:
+            if old_file == file:
+                likeness = difflib.SequenceMatcher(None, text, old_text).ratio()
+                # Two lines that assign to one name are the same step, however much was rewritten.
+                same_target = " = " in text and text.split(" = ")[0] == old_text.split(" = ")[0]
+                pairs.append((likeness + same_target, f"{file}: {text}", f"{file}: {old_text}"))
+    edits: dict[str, str] = {}
+    for likeness, key, old_key in sorted(pairs, reverse=True):
+        if likeness >= 0.6 and key not in edits and old_key not in edits.values():
+            edits[key] = old_key
+    return edits
+
+
+def _grown(usage: DeviceResult, old: Guard) -> list[tuple[SiteResult, int]]:
+    places = {site_key(site): site for site in reversed(usage.sites)}
+    sizes = site_sizes(usage)
+    edits = _edits(sizes, old.sites)
+    grown = +Counter({k: size - old.sites.get(edits.get(k, k), 0) for k, size in sizes.items()})
+    return [(places[key], size) for key, size in grown.most_common()]
+
+
+def grown_sites(usage: DeviceResult, old: Guard) -> tuple[GrowthResult, ...]:
+    """The lines that hold more at the peak than they did, largest first."""
+    return tuple(GrowthResult(size, site.place, site.source) for site, size in _grown(usage, old))
+
+
+def grown_ops(usage: DeviceResult, old: Guard) -> tuple[GrowthResult, ...]:
+    """The ops that allocate more than they did, largest first."""
+    if old.sites and not old.ops:  # It was saved with op hooks off.
+        return ()
+    grown = +Counter({op.name: op.bytes_allocated - old.ops.get(op.name, 0) for op in usage.ops})
+    return tuple(GrowthResult(size, printable(name)) for name, size in grown.most_common())
+
+
+def _rest(sizes: list[int], noun: str) -> Iterator[str]:
+    if rest := sizes[_LISTED:]:
+        yield f"  and +{format_size(sum(rest))} at {counted(len(rest), f'more {noun}')}"
+
+
+def growth_lines(usage: DeviceResult, old: Guard) -> Iterator[str]:
+    """The sites and ops that hold or allocate more than they did."""
+    if sites := _grown(usage, old):
+        yield "sites that grew:"
+    callers, shared = caller_lines([site for site, _ in sites[:_LISTED]])
+    for (site, size), under in zip(sites, callers, strict=False):
+        yield f"  +{format_size(size)}  {site.place}  {site.source}"
+        # A baseline keeps no stacks, so these split what the site holds now, and not its growth.
+        if size != site.bytes and len(under) > 1:
+            yield f"      it now holds {format_size(site.bytes)}:"
+        yield from (f"      {line}" for line in under)
+    yield from (f"  {line}" for line in shared)
+    yield from _rest([size for _, size in sites], "site")
+    moved = sum(size for _, size in sites) - (usage.peak - old.peak)
+    if old.sites and moved > max(0, usage.peak - old.peak):
+        yield (
+            f"  other lines hold {format_size(moved)} less, so most of this has only moved, as it "
+            "does when code is rearranged or --devmem-skip-frames changes"
+        )
+    if ops := grown_ops(usage, old):
+        yield "ops that allocate more:"
+    yield from (f"  +{format_size(op.bytes)}  {op.name}" for op in ops[:_LISTED])
+    yield from _rest([op.bytes for op in ops], "op")

@@ -1,0 +1,181 @@
+"""A test against its entry in a baseline. Only figures that reach equally far are compared."""
+
+import enum
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from pytest_devmem.baseline.changes import change, grown_ops, grown_sites, growth_lines
+from pytest_devmem.baseline.entries import figures_up_to, why_no_figure
+from pytest_devmem.judge.decision import decide
+from pytest_devmem.model.devices import CPU
+from pytest_devmem.model.guards import Entry, Guard
+from pytest_devmem.model.measurement import Figure
+from pytest_devmem.model.results import (
+    NO_MEMORY,
+    BaselineResult,
+    ChangeResult,
+    DeviceResult,
+    Stop,
+    StopPlace,
+    TestResult,
+)
+from pytest_devmem.model.sizes import format_size
+from pytest_devmem.model.tolerance import Tolerance
+
+STATUSES = ("grew", "unmeasured", "lost", "undecided", "improved", "new", "same")  # worst first
+UNGUARDED = ("unmeasured", "lost", "undecided", "new")  # These fail a strict comparison.
+# The workspace models of the first release, whose files do not name them.
+FIRST_MODELS = "c0e08515"
+# CuPy makes a few host scalars the first time that it meets an op's types, and libraries build
+# small tables. Which test pays for these depends on the order, so beside a GPU they do not count.
+HOST_SLACK = 4096
+
+
+class Reach(enum.Enum):
+    """Where a test's figures end now, against where the stored ones did."""
+
+    SAME = enum.auto()
+    SAME_LINE = enum.auto()  # but by way of other callers, so it may be an earlier visit
+    EARLIER = enum.auto()
+    FURTHER = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+class DeviceChange(NamedTuple):
+    device: str
+    status: str
+    before: int
+    after: int
+    limit: int
+    details: tuple[str, ...] = ()  # of growth: a headline, and then the lines to blame
+
+
+class Comparison(NamedTuple):
+    result: BaselineResult
+    changes: tuple[DeviceChange, ...] = ()
+
+
+class Rules(NamedTuple):
+    tolerance: Tolerance
+    models: str | None = None  # identifies the workspace models of this run
+    still_in_source: Callable[[StopPlace], bool] = lambda place: False
+
+
+def reach(old: StopPlace | None, new: StopPlace | None, rules: Rules) -> Reach:
+    if old is None or new is None:
+        return Reach.EARLIER if new else Reach.FURTHER if old else Reach.SAME
+    # A line keeps its text when the function is edited, and its number when it is edited itself.
+    same_line = old.source == new.source or (
+        old.line_in_function == new.line_in_function and not rules.still_in_source(old)
+    )
+    if (old.file, old.function) == (new.file, new.function) and same_line:
+        return Reach.SAME if old.callers == new.callers else Reach.SAME_LINE
+    # The old line would stop the test again, so the new one has come before it.
+    return Reach.EARLIER if rules.still_in_source(old) else Reach.UNKNOWN
+
+
+def _status(before: int, after: int, slack: int, extent: Reach) -> str:
+    if decide(Figure.exactly(after), before + slack) == "exceeded":
+        return "undecided" if extent in (Reach.FURTHER, Reach.UNKNOWN) else "grew"
+    if extent is Reach.EARLIER:
+        return "lost"
+    if after < before - slack:
+        return "improved" if extent in (Reach.SAME, Reach.FURTHER) else "lost"
+    return "same"
+
+
+def _change(
+    device: str, old: Guard, usage: DeviceResult, extent: Reach, rules: Rules, least_slack: int
+) -> DeviceChange:
+    before, after, subject = old.peak, usage.peak, f"{device} peak"
+    remodelled = _is_remodelled(device, old, rules)
+    if remodelled:
+        before = old.peak if old.unmodelled_peak is None else old.unmodelled_peak
+        after = usage.peak if usage.unmodelled_peak is None else usage.unmodelled_peak
+        subject += " without workspaces"
+    slack = max(rules.tolerance.slack(before), least_slack)
+    status, limit = _status(before, after, slack, extent), before + slack
+    if status == "improved" and remodelled and old.models is None:
+        status = "same"  # The first release did not store how much of a peak was workspace.
+    if status != "grew":
+        return DeviceChange(device, status, before, after, limit)
+    headline = (
+        f"{subject} grew from {format_size(before)} to {format_size(after)} "
+        f"({change(before, after)}; {after:,} > {limit:,} B allowed)"
+    )
+    return DeviceChange(device, status, before, after, limit, (headline, *growth_lines(usage, old)))
+
+
+def _is_remodelled(device: str, old: Guard, rules: Rules) -> bool:
+    if device == CPU or rules.models is None or not old.peak:
+        return False
+    return (old.models or FIRST_MODELS) != rules.models
+
+
+def _fallback(stored: Entry, now: Mapping[str, DeviceResult]) -> DeviceChange | None:
+    """Work that has left the GPU for the host is a regression at any size."""
+    was_on_gpu = any(old.peak for device, old in stored.items() if device != CPU)
+    is_on_gpu = any(usage.peak for device, usage in now.items() if device != CPU)
+    old, host = stored.get(CPU, Guard(0)), now.get(CPU, NO_MEMORY)
+    if is_on_gpu or not was_on_gpu or host.peak <= old.peak:
+        return None
+    headline = (
+        f"{CPU} peak grew to {format_size(host.peak)}, and the GPU is no longer used: "
+        "the code seems to have fallen back to the host"
+    )
+    details = (headline, *growth_lines(host, old))
+    return DeviceChange(CPU, "grew", old.peak, host.peak, old.peak, details)
+
+
+def _change_result(item: DeviceChange, usage: DeviceResult, old: Guard) -> ChangeResult:
+    growth = (
+        (item.details[0], grown_sites(usage, old), grown_ops(usage, old)) if item.details else ()
+    )
+    return ChangeResult(item.device, item.status, item.before, item.after, item.limit, *growth)
+
+
+def _explain(status: str, old: StopPlace | None, new: Stop | None) -> str | None:
+    was = f"ended at {old}" if old else "covered the whole test"
+    now = f"ends at {new}" if new else "covers the whole test"
+    moved = f"the guard {was}, and now {now}"
+    return {"lost": moved, "undecided": f"the peak is higher, but {moved}"}.get(status)
+
+
+def compare(result: TestResult, stored: Entry | None, rules: Rules) -> Comparison | None:
+    """None if there is neither an entry nor anything to make one from."""
+    problem = why_no_figure(result)
+    if not stored:
+        return None if problem else Comparison(BaselineResult("new", {}))
+    peaks = {device: old.peak for device, old in stored.items()}
+    first = next(iter(stored.values()))
+    if result.unmeasured:
+        return Comparison(BaselineResult("unmeasured", peaks, "; ".join(result.unmeasured)))
+    if problem:
+        where = f"it ends at {result.until}" if result.until else "it did not run"
+        return Comparison(BaselineResult("lost", peaks, f"the test has no figure now: {where}"))
+
+    # A test that has become trusted still has its figures up to the read that used to stop it.
+    stop = result.until
+    if first.until and not first.trusted and result.trusted_read:
+        stop = result.trusted_read
+    now, extent = (
+        figures_up_to(result, stop),
+        reach(first.until, stop.place if stop else None, rules),
+    )
+    # The first release kept no host figure for a test that used a GPU.
+    devices = dict.fromkeys([*stored, *(device for device in now if device != CPU)])
+    least_slack = {CPU: HOST_SLACK} if any(device != CPU for device in devices) else {}
+    changes = {}
+    for device in devices:
+        old, usage = stored.get(device, Guard(0)), now.get(device, NO_MEMORY)
+        changes[device] = _change(device, old, usage, extent, rules, least_slack.get(device, 0))
+    if fallback := _fallback(stored, now):
+        changes[CPU] = fallback
+    status = min((item.status for item in changes.values()), key=STATUSES.index)
+    remodelled = any(_is_remodelled(device, old, rules) for device, old in stored.items())
+    kept = tuple(
+        _change_result(item, now.get(device, NO_MEMORY), stored.get(device, Guard(0)))
+        for device, item in changes.items()
+    )
+    summary = BaselineResult(status, peaks, _explain(status, first.until, stop), remodelled, kept)
+    return Comparison(summary, tuple(changes.values()))

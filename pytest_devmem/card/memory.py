@@ -1,0 +1,141 @@
+"""Simulated device memory, and the real host memory that CUDA would hand out."""
+
+import bisect
+import ctypes
+import mmap
+import threading
+from typing import NamedTuple
+
+from pytest_devmem import _native
+from pytest_devmem.measure import scope
+from pytest_devmem.measure.sites import here
+from pytest_devmem.model.caveats import Doubt
+from pytest_devmem.model.locations import Location
+
+# No host address is this high, so an address alone tells which side it is on.
+TORCH_ADDRESSES = range(1 << 59, 1 << 60)  # The native card hands these out.
+_DEVICE_BASE, _DEVICE_END = TORCH_ADDRESSES.stop, (1 << 63) - (1 << 56)
+MEMORY_TYPES = {"pinned": 1, "device": 2, "async": 2, "module": 2, "managed": 3}  # CUDA's numbers
+NO_RESERVE = 0x4000
+
+
+class Range(NamedTuple):
+    """One allocation of the driver's. CuPy's pools divide it into blocks."""
+
+    start: int
+    size: int
+    device: int
+    kind: str  # "device", "async", "managed", "pinned", or "module" for a module's variables
+    mapping: mmap.mmap | None = None
+    where: Location | None = None
+
+
+def _of_torch(row: _native.AllocationRow) -> Range:
+    kind = "device" if row.start in TORCH_ADDRESSES else "pinned"
+    return Range(row.start, row.size, row.device, kind)
+
+
+class Memory:
+    """Hands out device addresses that have no memory behind them.
+
+    PyTorch gets its own from `shared`, which also keeps the count of what both libraries use.
+    """
+
+    def __init__(self, gpus: int, capacity: int | None) -> None:
+        self.shared = _native.SharedCard(gpus, capacity)
+        self._ranges: dict[int, Range] = {}
+        self._starts: list[int] = []
+        self._managed: set[int] = set()
+        self._lock = threading.RLock()  # the collector may free inside an allocation
+
+    def allocate(self, size: int, device: int, kind: str = "device") -> int | None:
+        """None when the card is full."""
+        size = -(-size // 512) * 512
+        with self._lock:
+            if size >= _DEVICE_END or not self.shared.charge(device, size):
+                return None
+            address = self._place(size)
+            if address is None:
+                self.shared.refund(device, size)
+                return None
+            return self._add(Range(address, size, device, kind))
+
+    def _place(self, size: int) -> int | None:
+        """Finds the address for a new allocation."""
+        top = self._starts[-1] if self._starts else 0
+        address = top + self._ranges[top].size + 512 if top >= _DEVICE_BASE else _DEVICE_BASE
+        return address if address + size <= _DEVICE_END else None
+
+    def map(self, size: int, device: int, kind: str) -> int | None:
+        """Real pages, which cost nothing until the host touches them."""
+        try:
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE
+            mapping = mmap.mmap(-1, max(size, 1), flags)
+        except (OSError, OverflowError):
+            return None
+        address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        with self._lock:
+            if kind == "managed":
+                self._managed.add(address)
+            return self._add(Range(address, size, device, kind, mapping, here()))
+
+    def register(self, address: int, size: int, device: int) -> None:
+        with self._lock:
+            self._add(Range(address, size, device, "pinned"))
+
+    def _add(self, entry: Range) -> int:
+        self._ranges[entry.start] = entry
+        bisect.insort(self._starts, entry.start)
+        self.shared.add(entry.start, entry.size, entry.device, MEMORY_TYPES[entry.kind])
+        return entry.start
+
+    def free(self, address: int) -> bool:
+        with self._lock:
+            if address not in self._ranges:
+                return False
+            if address in self._managed:
+                self._check_managed(address)
+                self._managed.discard(address)
+            del self._starts[bisect.bisect_left(self._starts, address)]
+            entry = self._ranges.pop(address)
+            self.shared.remove(address)
+            if entry.kind in ("device", "async"):
+                self.shared.refund(entry.device, entry.size)
+            return True
+
+    def find(self, address: int) -> Range | None:
+        """The allocation that holds an address, whichever library made it."""
+        row = self.shared.find(address) if 0 <= address < 1 << 64 else None
+        return (self._ranges.get(row.start) or _of_torch(row)) if row else None
+
+    def on_device(self, address: int) -> bool:
+        if address >= TORCH_ADDRESSES.start or not self._managed:
+            return address >= TORCH_ADDRESSES.start
+        entry = self.find(address)
+        return entry is not None and entry.kind == "managed"
+
+    def allocations(self) -> list[Range]:
+        return [*self._ranges.values(), *map(_of_torch, self.shared.placed())]
+
+    def async_bytes(self, device: int) -> int:
+        return sum(e.size for e in self.allocations() if e.kind == "async" and e.device == device)
+
+    def poll(self) -> None:
+        with self._lock:
+            for address in list(self._managed):
+                self._check_managed(address)
+
+    def _check_managed(self, address: int) -> None:
+        """The host reads managed memory with no call. A resident page gives it away."""
+        entry = self._ranges.get(address)
+        if entry is None or entry.mapping is None or entry.where is None:
+            return
+        pages = ctypes.create_string_buffer(-(-entry.size // mmap.PAGESIZE))
+        failed = ctypes.CDLL(None).mincore(
+            ctypes.c_void_p(address), ctypes.c_size_t(entry.size), pages
+        )
+        if failed or pages.raw.strip(b"\0"):
+            scope.current().add_doubt(
+                Doubt("the host used managed memory allocated", entry.where, late=True)
+            )
+            entry.mapping.madvise(mmap.MADV_DONTNEED)

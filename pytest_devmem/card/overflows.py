@@ -1,0 +1,58 @@
+"""Tells a card that is certainly full from one that only an estimate has filled."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from pytest_devmem import _native
+from pytest_devmem.judge import guesses
+from pytest_devmem.measure import cuda_errors, refusals, scope
+from pytest_devmem.measure.window import guess_of
+
+_ROUNDING = 32 << 20  # A pool may ask the card for this much more than the request.
+_HAS_A_FALLBACK = "cuDNN convolution"  # PyTorch goes on to an engine that needs no workspace.
+
+
+def watch(card: _native.SharedCard, capacity: int | None, total: int) -> None:
+    """`total` is the memory that each card reports, even if it has no `capacity`."""
+
+    def refused(request: _native.GuessRow, library: str) -> None:
+        if _native.name_text(request.name) == _HAS_A_FALLBACK:
+            return
+        gpu = _native.simulated_device()
+        limits = [size for size in (capacity, _LIMITS[library](gpu, total)) if size]
+        # With room to spare, the refusal is the allocator's own affair.
+        if limits and card.used(gpu) + request.size.bytes + _ROUNDING > min(limits):
+            _judge(request, gpu, min(limits))
+
+    refusals.listen(refused)
+
+
+def _judge(request: _native.GuessRow, gpu: int, room: int) -> None:
+    blocks = [request, *_native.live_guesses(gpu + 1)]
+    uncertain = [block for block in blocks if block.size.low < block.size.bytes]
+    wanted = _native.memory_info(gpu + 1).current + request.size.bytes
+    if uncertain and wanted - sum(b.size.bytes - b.size.low for b in uncertain) <= room:
+        current = scope.current()
+        doubt = current.doubt_here("an estimate ran out of memory")
+        named = guesses.describe(map(guess_of, uncertain))
+        detail = f"; whether a card would is undecided, because of {named}"
+        current.note_overflow(doubt._replace(detail=detail))
+
+
+def _limit_of_cupy(gpu: int, total: int) -> int:
+    cupy: Any = sys.modules["cupy"]
+    pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
+    with cuda_errors.Ignored():  # After a fault every call fails, which is why we are here.
+        if isinstance(pool, cupy.cuda.MemoryPool):
+            return int(pool.get_limit())
+    return 0
+
+
+def _limit_of_torch(gpu: int, total: int) -> int:
+    fraction = sys.modules["torch._C"]._cuda_getMemoryFraction(gpu)
+    return int(fraction * total) if fraction < 1 else 0
+
+
+# The limit that the user has set on each library's allocator, or 0.
+_LIMITS: dict[str, Callable[[int, int], int]] = {"cupy": _limit_of_cupy, "torch": _limit_of_torch}

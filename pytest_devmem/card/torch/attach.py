@@ -1,0 +1,93 @@
+"""Puts the simulated card under PyTorch's CUDA build, before or after it has been imported."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+from pytest_devmem import _native
+from pytest_devmem.backends.torch import builds
+from pytest_devmem.card import free_memory
+from pytest_devmem.card.captures import Captures
+from pytest_devmem.card.cards import Card
+from pytest_devmem.card.reads import Reads
+from pytest_devmem.card.refusals import refusal
+from pytest_devmem.card.torch.calls import Calls
+from pytest_devmem.errors import Unsupported
+from pytest_devmem.measure.imports import is_loaded, when_imported
+from pytest_devmem.measure.registry import registry
+
+# Everything of NVIDIA's that could reach a card. The profiling interface reaches none alone.
+_NVIDIA = """
+    cuda[A-Z]* __cuda* cu[A-Z]* cublas* cudnn* cufft* curand* cusolver* cusparse* cudss* nccl*
+    nvrtc* nvml* nvshmem*"""
+_TEXT_AND_VERSIONS = """
+    cu*GetErrorString cusparseGetErrorName cudnnGetLastErrorString ncclGetErrorString
+    ncclGetLastError ncclGetVersion"""
+_USED_TOO_EARLY = (
+    "PyTorch used CUDA before the dry run could start. Use it from tests or conftest.py, "
+    "not from a plugin or sitecustomize"
+)
+
+
+def check_unused() -> None:
+    """A bare `import torch` does no harm, but what it has from a real card cannot be moved."""
+    if is_loaded("torch") and not builds.why_not_traced():
+        tracked = any(backend.module == "torch" for backend in registry.active)
+        if tracked or sys.modules["torch"].cuda.is_initialized():
+            raise Unsupported(_USED_TOO_EARLY)
+
+
+def attach(card: Card, total: int, reads: Reads, captures: Captures) -> None:
+    """Waits for PyTorch's import. `total` is the memory that each card reports."""
+    calls = Calls()
+    when_imported("torch._C", functools.partial(_attach, calls, card, total, reads, captures))
+    when_imported("torch", functools.partial(_finish, calls))
+    early = is_loaded("torch") and not builds.why_not_traced()
+    # PyTorch counts the GPUs only once, so a count from before now is there to stay.
+    if early and sys.modules["torch"]._C._cuda_getDeviceCount() != reads.memory.shared.gpus:
+        raise Unsupported(_USED_TOO_EARLY)
+
+
+def _attach(calls: Calls, card: Card, total: int, reads: Reads, captures: Captures) -> None:
+    if builds.why_not_traced():
+        return
+    # A run with no PyTorch is spared these imports.
+    from pytest_devmem.card.torch import blas, compilers, device, libraries, runtime
+    from pytest_devmem.card.torch.reads import TensorCopies
+
+    # PyTorch would store the compiler's made-up code, for a later run on a card to load.
+    os.environ["USE_PYTORCH_KERNEL_CACHE"] = "0"
+    shared, cuda = reads.memory.shared, builds.cuda_release()
+    calls.refuse(_NVIDIA)
+    calls.keep(_TEXT_AND_VERSIONS)
+    _native.add_runtime_stand_ins(shared, total)
+    device.install(calls, card, total, shared.gpus, cuda)
+    runtime.install(calls, captures, cuda)
+    blas.install(calls)
+    libraries.install(calls, card)
+    calls.serve_methods(TensorCopies(reads, captures))
+    compilers.install()
+    free_memory.watch_torch()
+    folder = os.path.join(os.path.dirname(sys.modules["torch._C"].__file__ or ""), "lib", "")
+    calls.functions.add(reads.lend)
+    _native.attach_to_torch(os.fsencode(folder), reads.lend)
+    when_imported("torch.cuda", functools.partial(_replace_nvml, shared.gpus), first=True)
+
+
+def _finish(calls: Calls) -> None:
+    if builds.why_not_traced():
+        return
+    from pytest_devmem.backends.torch.private import never_compiled
+    from pytest_devmem.card.torch import autograd
+
+    autograd.install()
+    for function in calls.functions:
+        never_compiled(function)
+
+
+def _replace_nvml(gpus: int) -> None:
+    """PyTorch reaches NVML from Python: for a card's sensors, and to count GPUs before any use."""
+    cuda: Any = sys.modules["torch.cuda"]
+    cuda._device_count_nvml = lambda: gpus
+    cuda._get_pynvml_handler = refusal("NVML")

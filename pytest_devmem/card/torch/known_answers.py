@@ -1,0 +1,91 @@
+"""Reads of a tensor whose answer is known, is given by the test, or steers no allocation."""
+
+import re
+import struct
+
+from pytest_devmem import _native
+from pytest_devmem.card.frames import reading_frame, variables_of
+from pytest_devmem.measure import scope
+from pytest_devmem.measure.sites import array_type, here, location
+from pytest_devmem.model.caveats import Assumption
+from pytest_devmem.model.locations import ArrayType
+
+ZEROS, TRUE = b"", b"\1"  # An answer is padded with zeros to the size of the read.
+
+# C++ functions are given by a part of their mangled names. These read only to raise or to warn.
+_CHECKS_OF_ZEROS = ["_linalg_check_errors", "_check_gesvdj_convergence", "at6native5istftE"]
+_CHECKS_OF_TRUTH = """
+    at6native14linalg_eig_outE at6native18linalg_eigvals_outE LinalgEigBackward0
+    LinalgEighBackward0 LinalgSvdBackward0""".split()
+# These only pass the values on to cuDNN: the seed of a recurrent layer's dropout, and labels.
+_PASSED_ON = """
+    at6native4lstmE at6native3gruE at6native8rnn_tanhE at6native8rnn_reluE
+    at6native8ctc_lossERKNS_6TensorES3_N3c108ArrayRef""".split()
+_CONSECUTIVE = re.compile(r"\w+ = torch\.arange\([^,]+, device=[\w.]+\)( \+ \w+|\.unsqueeze\(0\))?")
+_FORMATS = {
+    "bool": "?",
+    "uint8": "B",
+    "int8": "b",
+    "int16": "h",
+    "int32": "i",
+    "int64": "q",
+    "float16": "e",
+    "bfloat16": "f",  # It is the upper half of a float32.
+    "float32": "f",
+    "float64": "d",
+}
+
+
+def answer(callers: str, source: int, size: int) -> bytes | None:
+    """The bytes for the read that is under way, or None if they are unknown.
+
+    `callers` names the C++ functions that the read comes from.
+    """
+    __tracebackhide__ = True
+    for names, passing in ((_CHECKS_OF_ZEROS, ZEROS), (_CHECKS_OF_TRUTH * (size == 1), TRUE)):
+        if any(name in callers for name in names):
+            scope.current().guessed_valid = here()
+            return passing
+    if any(name in callers for name in _PASSED_ON):
+        return ZEROS
+    if size == 1 and _asks_about_consecutive_positions():
+        return TRUE
+    return _assumed(callers, source, size) if scope.current().assumed else None
+
+
+def _asks_about_consecutive_positions() -> bool:
+    """With no cache, as under checkpointing, transformers asks if each row is a single sequence.
+
+    It is, if the model has numbered the positions itself and nothing has changed them since.
+    """
+    frame = reading_frame()
+    if not frame or frame.f_code.co_name != "find_packed_sequence_indices":
+        return False
+    reading = here().text
+    positions = variables_of(frame).get("position_ids")
+    if positions is None or "[:, -1] == 0).all()" not in reading:
+        return False
+    made = location(_native.gpu_site_at(positions.data_ptr()))
+    unchanged = positions.is_inference() or not positions._version
+    by_the_model = "/transformers/models/" in made.file
+    return bool(by_the_model and unchanged and _CONSECUTIVE.fullmatch(made.text.strip()))
+
+
+def _assumed(callers: str, source: int, size: int) -> bytes | None:
+    """The next answer of `assume_values`, if this is a read of one item of a known dtype."""
+    __tracebackhide__ = True
+    if "_local_scalar_dense" in callers:
+        array = array_type(_native.gpu_array_at(source))
+    else:  # The one other scalar that has a meaning is the number of items that a mask selects.
+        array = ArrayType(f"int{8 * size}", (), size) if "nonzero" in callers else None
+    if array is None or array.itemsize != size or array.dtype not in _FORMATS:
+        return None
+    current = scope.current()
+    value = current.assumed.pop(0)
+    try:
+        data = struct.pack(_FORMATS[array.dtype], value)[-size:]
+    except (struct.error, OverflowError):
+        problem = f"assume_values: {value!r} does not fit this read of {array.dtype}"
+        raise ValueError(problem) from None
+    current.assumptions.append(Assumption(repr(value), here()))
+    return data

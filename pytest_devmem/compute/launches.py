@@ -1,0 +1,164 @@
+"""One launch of a kernel: which memory it may touch, and whether it is computed."""
+
+import math
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, final
+
+import numpy
+
+from pytest_devmem import _native
+from pytest_devmem.compute.device import Span, view
+from pytest_devmem.compute.modules import CardModule
+from pytest_devmem.compute.policy import Policy
+from pytest_devmem.compute.ptx.interface import KernelInfo
+from pytest_devmem.measure import scope
+
+_WORD = 8
+_FEW_WORDS = 512  # These are quicker to look up one by one than to sort the allocations for.
+
+
+class Launch(NamedTuple):
+    """All that a launch needs, so that a graph can repeat it."""
+
+    module: CardModule
+    kernel: KernelInfo
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+    arguments: Sequence[bytes]
+    cooperative: bool
+
+
+class _Footprint(NamedTuple):
+    reads: list[Span]
+    writes: list[Span]
+
+
+@final
+class Launcher:
+    """Computes a launch, or marks each block that it may write as unknown."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._memory, self._values = policy, policy.memory, policy.values
+
+    def run(self, launch: Launch) -> None:
+        """Raises KernelError if the kernel faults or never ends."""
+        __tracebackhide__ = True
+        # Whole allocations are quicker to find than blocks, and mostly they settle it.
+        footprint = self._footprint(launch, self._allocation)
+        indirect = launch.kernel.loads_anywhere or launch.kernel.stores_anywhere
+        may_reach_more = indirect and (
+            self._memory.largest_allocation() > self._policy.limit or self._memory.shared.placed()
+        )
+        settled = self._values.all_known and not may_reach_more
+        if not (settled and self._allows(launch, footprint)):
+            footprint = self._blocks(launch)
+            if not self._allows(launch, footprint):
+                self._forget(launch, footprint)
+                return
+        if launch.cooperative and math.prod(launch.grid) > 1:
+            raise scope.current().not_simulated("a cooperative launch of several blocks")
+        try:
+            kernel = launch.module.kernel(launch.kernel.name)
+            kernel.launch(launch.grid, launch.block, launch.shared_bytes, launch.arguments)
+        except BaseException:
+            for span in self._blocks(launch).writes:
+                self._values.forget(span)
+            raise
+        self._policy.note_written(footprint.writes)
+
+    def _allows(self, launch: Launch, footprint: _Footprint) -> bool:
+        limit = self._policy.limit
+        return self._policy.allows(*footprint) and all(
+            _items_of_array(argument) <= limit for argument in launch.arguments
+        )
+
+    def _forget(self, launch: Launch, footprint: _Footprint) -> None:
+        if launch.kernel.stores_anywhere and not all(map(self._policy.readable, footprint.reads)):
+            self._values.forget_everything()  # its pointers may lie in what is unknown
+        self._policy.leave_out(footprint.writes)
+
+    def _footprint(self, launch: Launch, span_at: Callable[[int], Span]) -> _Footprint:
+        """The spans that the kernel's arguments point into, and its module's variables."""
+        kernel, arguments = launch.kernel, launch.arguments
+
+        def spans(places: Iterable[tuple[int, int]], anywhere: bool) -> list[Span]:
+            if anywhere:
+                addresses = {word for argument in arguments for word in _words(argument)}
+            else:
+                addresses = {_word(arguments[index], offset) for index, offset in places}
+            return [span for span in map(span_at, addresses) if span.size]
+
+        reads = spans(kernel.loads_through, kernel.loads_anywhere or kernel.stores_anywhere)
+        writes = spans(kernel.stores_through, kernel.stores_anywhere)
+        if (variables := launch.module.variables).size:
+            reads.append(variables)
+            if launch.module.info.writes_variables:
+                writes.append(variables)
+        return _Footprint(reads, writes)
+
+    def _allocation(self, address: int) -> Span:
+        entry = self._memory.find(address)
+        return Span(entry.start, entry.size) if entry else Span(address, 0)
+
+    def _blocks(self, launch: Launch) -> _Footprint:
+        """The footprint by blocks, with those that the kernel can reach through stored pointers."""
+        reads, writes = self._footprint(launch, self._values.block)
+        if launch.kernel.loads_anywhere or launch.kernel.stores_anywhere:
+            # A new output still holds its memory's last contents, which may be old addresses.
+            tables = set(reads) - self._only_written(launch)
+            waiting = list(tables)
+            while waiting:
+                found = set(self._pointed_to_from(waiting.pop())) - tables
+                tables |= found
+                waiting += found
+            reads = list(tables.union(reads))
+        return _Footprint(reads, reads if launch.kernel.stores_anywhere else writes)
+
+    def _only_written(self, launch: Launch) -> set[Span]:
+        """The blocks that the kernel is seen to write through its arguments, and never to read."""
+
+        def blocks(places: Iterable[tuple[int, int]]) -> set[Span]:
+            return {self._values.block(_word(launch.arguments[i], at)) for i, at in places}
+
+        return blocks(launch.kernel.stores_through) - blocks(launch.kernel.loads_through)
+
+    def _pointed_to_from(self, table: Span) -> list[Span]:
+        """The blocks that any word in a block, but for its padding, could be the address of."""
+        if not self._policy.readable(table):
+            return []
+        with _native.Untracked():
+            array = _native.gpu_array_at(table.address)
+            size = min(table.size, math.prod(array.dims) * array.itemsize if array else table.size)
+            words = view(table.address, [size // _WORD], numpy.uint64)
+            if words.size > _FEW_WORDS:
+                spans = sorted((e.start, e.start + e.size) for e in self._memory.allocations())
+                edges = numpy.array(spans, numpy.uint64).ravel()
+                words = words[numpy.searchsorted(edges, words, side="right") % 2 == 1]
+            addresses = numpy.unique(words).tolist()
+        blocks: list[Span] = []
+        for address in addresses:
+            if not blocks or address >= blocks[-1].end:
+                blocks.append(self._values.block(address))
+        return [block for block in blocks if block.size]
+
+
+def _word(argument: bytes, offset: int) -> int:
+    return int.from_bytes(argument[offset : offset + _WORD], "little")
+
+
+def _words(argument: bytes) -> tuple[int, ...]:
+    return struct.unpack_from(f"{len(argument) // _WORD}Q", argument)
+
+
+def _items_of_array(argument: bytes) -> int:
+    """The items of CuPy's CArray, which broadcasting can make far more than its block holds.
+
+    It is laid out as a pointer, that number, the shape and the strides. Anything else gives 0.
+    """
+    dimensions, rest = divmod(len(argument) - 2 * _WORD, 2 * _WORD)
+    if dimensions < 1 or rest:
+        return 0
+    words = _words(argument)
+    return words[1] if words[1] == math.prod(words[2 : 2 + dimensions]) else 0

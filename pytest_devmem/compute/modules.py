@@ -1,0 +1,64 @@
+"""A module of kernels, which is loaded only when one of them or of its variables is needed."""
+
+import threading
+import weakref
+from typing import final
+
+from pytest_devmem import _native
+from pytest_devmem.compute.builder import Source, Translation
+from pytest_devmem.compute.device import Span
+from pytest_devmem.compute.kernels.compiler import Compiled
+from pytest_devmem.compute.kernels.module import Kernel, Module
+from pytest_devmem.compute.memory import MappedMemory
+from pytest_devmem.measure import scope
+
+
+@final
+class CardModule:
+    """Its variables lie in device memory for as long as it, or a graph that uses it, lives.
+
+    Attributes:
+        source: What it was compiled from. None if it was given as PTX.
+        symbols: The kernel's symbol for each name expression.
+        variables: Where its variables lie.
+    """
+
+    def __init__(
+        self,
+        translation: Translation,
+        memory: MappedMemory,
+        source: Source | None = None,
+        symbols: dict[str, str] | None = None,
+    ) -> None:
+        self.info, self.source, self.symbols = translation.info, source, symbols or {}
+        self.code, self._refusal = translation.code, translation.refusal
+        self._loaded: Module | None = None
+        self._kernels: dict[str, Kernel] = {}
+        self._lock = threading.RLock()
+        self.variables = Span(0, 0)
+        if size := self.info.data_size:
+            self.variables = Span(memory.allocate_variables(size, _native.simulated_device()), size)
+            weakref.finalize(self, memory.free, self.variables.address).atexit = False
+
+    def _load(self) -> Module:
+        __tracebackhide__ = True
+        if self._refusal is not None:
+            raise scope.current().not_simulated(self._refusal)
+        with self._lock:
+            if self._loaded is None:
+                self._loaded = Module(
+                    Compiled(self.code, self.info), self.variables.address or None
+                )
+            return self._loaded
+
+    def kernel(self, name: str) -> Kernel:
+        """Raises NotSimulated if the module uses an instruction that is not served."""
+        __tracebackhide__ = True
+        if name not in self._kernels:
+            self._kernels[name] = self._load().kernel(name)
+        return self._kernels[name]
+
+    def variable(self, name: str) -> int:
+        """The address of a variable, which by then has its initial value."""
+        __tracebackhide__ = True
+        return self._load().variable(name)[0]

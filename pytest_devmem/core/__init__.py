@@ -1,1 +1,0 @@
-"""Released import paths: the exceptions, and the types of the backend interface."""

@@ -1,0 +1,86 @@
+"""Which figure a budget is about, and its verdict."""
+
+from pytest_devmem.judge import guesses
+from pytest_devmem.judge.decision import decide
+from pytest_devmem.model.budgets import Budget, Verdict
+from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
+from pytest_devmem.model.measurement import Figure, Measurement
+
+
+def devices_of(budget: Budget, measurement: Measurement) -> tuple[str, ...]:
+    """The devices that a budget applies to, each on its own."""
+    if budget.device == EACH_GPU:
+        return NAMES[1 : max(measurement.gpus, 1) + 1]
+    if budget.device:
+        return (budget.device,)
+    # The suite's default device may be the host, where no transfer is counted.
+    copied = [usage.device for usage in measurement.usages if usage.transferred]
+    return tuple(copied) if budget.kind == "max_transfer" and copied else measurement.judged
+
+
+def figure_for(budget: Budget, measurement: Measurement, device: str) -> Figure:
+    usage = measurement.on(device)
+    sized_by_the_card = any(guess.kind == "free memory" for guess in usage.guesses)
+    if budget.kind == "max_leak":
+        size = measurement.leak_on(device).size
+        # After a read, a real run might keep anything, or free anything.
+        unknown = measurement.doubt or (sized_by_the_card and size.value)
+        return Figure(size.value, 0, None) if unknown else size
+    if budget.kind == "max_allocations":
+        count = usage.allocations
+        most = count + sum(guess.allocations for guess in usage.guesses)
+        return Figure(count, usage.allocations_low, None if usage.peak_high is None else most)
+    if budget.kind == "max_transfer":
+        moved = usage.transferred
+        most = moved + sum(guess.transferred for guess in usage.guesses)
+        unknown = measurement.doubt or sized_by_the_card
+        return Figure(moved, usage.transferred_low, None if unknown else most)
+    if budget.op:
+        none = Figure(0, 0, None if measurement.doubt else 0)
+        return next((op.peak for op in usage.ops if op.name == budget.op), none)
+    return usage.peak_range
+
+
+def why_unmeasured(budget: Budget, measurement: Measurement, device: str) -> str:
+    """The reason why memory that this budget covers went unseen, or ""."""
+    for unseen in measurement.unmeasured:
+        # With no device named, unseen GPU memory also hides which device to judge.
+        on_a_gpu = unseen.device == EACH_GPU and (device != CPU or not budget.device)
+        affected = unseen.only in ("", "op" if budget.op else budget.kind)
+        if (unseen.device == device or on_a_gpu) and affected:
+            return unseen.reason
+    return ""
+
+
+def heed_unseen(verdict: Verdict) -> Verdict:
+    """Unseen memory could only add to a figure, so a breach stands and nothing else does."""
+    if verdict.over_limit:
+        return verdict
+    reason = why_unmeasured(verdict.budget, verdict.measurement, verdict.device)
+    return verdict._replace(outcome="undecided", unmeasured=reason) if reason else verdict
+
+
+def explained(verdict: Verdict) -> Verdict:
+    """Names the guesses behind an undecided verdict. After a doubt, that is the reason."""
+    if verdict.outcome != "undecided" or verdict.unmeasured or verdict.measurement.doubt:
+        return verdict
+    usage = verdict.measurement.on(verdict.device)
+    return verdict._replace(because=guesses.behind(verdict.budget, usage))
+
+
+def judge(
+    budget: Budget, measurement: Measurement, device: str, figure: Figure | None = None
+) -> Verdict:
+    """`figure` is for checks that work out their own, such as growth per call."""
+    figure = figure or figure_for(budget, measurement, device)
+    outcome = decide(figure, budget.limit, budget.at_least, trusted=measurement.trusted)
+    verdict = Verdict(budget, device, figure, outcome, measurement)
+    may_overflow = measurement.on(device).may_overflow and not measurement.trusted
+    if outcome == "held" and budget.kind == "max_peak" and may_overflow:
+        text = f"{device} stays within max_peak, but may run out of memory"
+        verdict = verdict._replace(outcome="undecided", text=text)
+    return explained(heed_unseen(verdict))
+
+
+def judge_each(budget: Budget, measurement: Measurement) -> list[Verdict]:
+    return [judge(budget, measurement, device) for device in devices_of(budget, measurement)]

@@ -1,0 +1,111 @@
+"""From the ledger's groups of blocks to sites, with their stacks and their threads."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from pytest_devmem import _native
+from pytest_devmem.measure import scope, sites
+from pytest_devmem.measure.scope import blamed
+from pytest_devmem.model.devices import NAMES
+from pytest_devmem.model.locations import Location
+from pytest_devmem.model.measurement import (
+    Blocks,
+    Site,
+    Stack,
+    ThreadUsage,
+    by_callers,
+    by_line,
+)
+from pytest_devmem.model.timeline import Point, Timeline
+
+
+def _stack(place: Location, row: _native.GroupRow) -> Stack:
+    own_line = sites.line_at(place.file, place.line, place.function)
+    return Stack(row.bytes, row.blocks, (own_line, *sites.callers(row.callers)))
+
+
+def parts_of(rows: Iterable[_native.GroupRow], *, stacks: bool, holder: str = "") -> list[Blocks]:
+    """One part for each expression, op and array type."""
+    alike: defaultdict[tuple[int, int, _native.Shape | None], list[_native.GroupRow]]
+    alike = defaultdict(list)
+    for row in rows:
+        alike[row.site, row.op, row.shape].append(row)
+    return [
+        Blocks(
+            place := blamed(site),
+            sites.op_name(op),
+            sites.array_type(shape),
+            sum(row.bytes for row in group),
+            sum(row.blocks for row in group),
+            holder,
+            by_callers(_stack(place, row) for row in group) if stacks else (),
+        )
+        for (site, op, shape), group in alike.items()
+    ]
+
+
+def sites_of(rows: Iterable[_native.GroupRow], *, stacks: bool) -> tuple[Site, ...]:
+    return by_line(parts_of(rows, stacks=stacks))
+
+
+def leaked_sites(
+    rows: Iterable[_native.LiveRow], holders: Mapping[int, str], *, stacks: bool
+) -> tuple[Site, ...]:
+    """`holders` says what holds the block at each address, where that is known."""
+    held: defaultdict[str, list[_native.GroupRow]] = defaultdict(list)
+    for row in rows:
+        group = _native.GroupRow(
+            row.site, row.op, row.shape, row.size.bytes, 1, row.callers, 0, False
+        )
+        held[holders.get(row.address, "")].append(group)
+    return by_line(
+        part
+        for holder, groups in held.items()
+        for part in parts_of(groups, stacks=stacks, holder=holder)
+    )
+
+
+def live_sites(device: str) -> tuple[Site, ...]:
+    """Every live block of the device. Those from outside all windows have the file "<unknown>"."""
+    rows = _native.live_groups(NAMES.index(device))
+    return sites_of(rows, stacks=any(row.callers for row in rows))
+
+
+def thread_names() -> dict[int | None, str]:
+    """By native id. Keeping the threads themselves would keep their arrays alive."""
+    return {thread.native_id: thread.name for thread in threading.enumerate()}
+
+
+def threads_of(
+    rows: Iterable[_native.GroupRow], older: dict[int | None, str], *, stacks: bool
+) -> tuple[ThreadUsage, ...]:
+    """`older` has the names of the threads that were running when the window opened."""
+    by_thread: defaultdict[int, list[_native.GroupRow]] = defaultdict(list)
+    for row in rows:
+        if row.thread:
+            by_thread[row.thread].append(row)
+    if not by_thread:
+        return ()
+    names, left_by = older | thread_names(), scope.current().threads_left_by
+    threads = (
+        ThreadUsage(
+            native_id,
+            names.get(native_id, ""),
+            native_id in older,
+            sum(row.bytes for row in own),
+            sites_of(own, stacks=stacks),
+            left_by.get(native_id, "") if native_id in older else "",
+        )
+        for native_id, own in by_thread.items()
+    )
+    return tuple(sorted(threads, key=lambda thread: (-thread.bytes, thread.name)))
+
+
+def timeline_of(row: _native.TimelineRow) -> Timeline:
+    places = {site: blamed(site) for site in {*row.lines, *(point.site for point in row.points)}}
+    points = [
+        Point(event, size, shares, places[site], sites.op_name(op), freed)
+        for event, size, shares, site, op, freed in row.points
+    ]
+    return Timeline(tuple(places[site] for site in row.lines), tuple(points), row.events)

@@ -1,0 +1,112 @@
+"""Learns about a module without importing it: its version, and when the user imports it."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any, final
+
+from pytest_devmem.measure import callbacks
+
+# Suites for machines with no GPU often put a mock, or NumPy, in the place of these.
+_OFTEN_MOCKED = ("cupy", "torch", "jax", "tensorflow", "numba")
+_waiting: dict[str, list[Callable[[], None]]] = {}
+
+
+def is_loaded(name: str) -> bool:
+    """True if the module has been imported, and is not a mock that stands in for it."""
+    module = sys.modules.get(name)
+    if module is None or name.partition(".")[0] not in _OFTEN_MOCKED:
+        return module is not None
+    spec = vars(module).get("__spec__") if issubclass(type(module), ModuleType) else None
+    return isinstance(spec, ModuleSpec) and spec.name == name and spec.origin is not None
+
+
+def is_importable(package: str) -> bool:
+    """True if importing the package would give the real one."""
+    return is_loaded(package) if package in sys.modules else _find_spec(package) is not None
+
+
+def _find_spec(
+    name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+) -> ModuleSpec | None:
+    """Asks the other finders. `importlib.util.find_spec` would answer from `sys.modules`."""
+    finders = (f for f in sys.meta_path if f is not _FINDER and hasattr(f, "find_spec"))
+    return next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+
+
+def version_source(package: str) -> str:
+    """The text of the modules in which a package gives its version."""
+    spec, text = _find_spec(package), ""
+    for name in ("version.py", "_version.py"):
+        with contextlib.suppress(OSError):
+            if spec and spec.origin:
+                text += Path(spec.origin).with_name(name).read_text(encoding="utf-8") + "\n"
+    return text
+
+
+def installed_version(package: str) -> str | None:
+    """Read from its source, since importing it would change the run."""
+    spec = _find_spec(package)
+    if spec is None or spec.origin is None:
+        return None
+    found = re.search(r"^_*version_* = ['\"](.+?)['\"]", version_source(package), re.MULTILINE)
+    return found[1] if found else "unknown"
+
+
+def when_imported(name: str, callback: Callable[[], None], *, first: bool = False) -> None:
+    """Calls back now or after the import. With `first`, ahead of those who wait already."""
+    if is_loaded(name):
+        callback()
+    else:
+        waiting = _waiting.setdefault(name, [])
+        waiting.insert(0 if first else len(waiting), callback)
+        keep_watching()
+
+
+def keep_watching() -> None:
+    """Puts the finder first, also after something has reset `sys.meta_path`."""
+    if _FINDER in sys.meta_path:
+        sys.meta_path.remove(_FINDER)
+    sys.meta_path.insert(0, _FINDER)
+    for name in [name for name in _waiting if is_loaded(name)]:
+        if not getattr(sys.modules[name].__spec__, "_initializing", False):
+            _notify(name)
+
+
+def _notify(name: str) -> None:
+    for callback in _waiting.pop(name, ()):
+        callback()
+
+
+@final
+class _Loader:
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._inner: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._inner
+        self._inner.exec_module(module)
+        _notify(self._spec.name)
+
+
+@final
+class _Finder:
+    @callbacks.callback
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = _find_spec(name, path, target) if name in _waiting else None
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec)  # type: ignore[assignment]
+        return spec
+
+
+_FINDER = _Finder()

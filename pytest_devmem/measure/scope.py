@@ -1,0 +1,362 @@
+"""The state of one test, or of one outermost `with` block in a script."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, NamedTuple, Protocol, final
+
+from pytest_devmem import _native
+from pytest_devmem.errors import BudgetExceeded, EndlessRead, NotSimulated, Unmeasured
+from pytest_devmem.measure import runtime, sites
+from pytest_devmem.model.caveats import Assumption, Computed, Doubt
+from pytest_devmem.model.locations import Location
+
+if TYPE_CHECKING:
+    from pytest_devmem.model.budgets import Verdict
+    from pytest_devmem.model.measurement import Measurement
+
+# How often one line may read zeros before it counts as a loop that waits on a value.
+_PATIENCE, _TRUSTING_PATIENCE = 1_000, 200_000
+
+
+class OpenBudget(Protocol):
+    """A budget's `with` block that has been entered and not yet left."""
+
+    def already_breached(self) -> bool: ...
+
+    def abandon(self) -> list[Verdict]:
+        """Closes its window, and gives verdicts that fail."""
+
+
+class TestCode(Protocol):
+    """What a scope asks about its test. The answers are rarely needed, so they come lazily."""
+
+    def place(self) -> Location: ...
+    def functions(self) -> tuple[CodeType, ...]: ...
+
+
+class Effects(NamedTuple):
+    """What a stretch of code did to its scope. A cached fixture passes these on to each test."""
+
+    devices: int
+    doubt: Doubt | None
+    assumptions: list[Assumption]
+    computed: Computed
+
+
+@final
+class Scope:
+    """Owns what is uncertain and since where, the devices in use, and the blocks' verdicts.
+
+    Libraries call us on any thread and pass no context, so one scope is current for the whole
+    process. Below all others lies the root scope, for code outside any test or block.
+    """
+
+    # Set while the test's own code runs, and a read should stop it. It makes the exception.
+    stop_at_read: Callable[[Doubt], BaseException] | None = None
+    doubt: Doubt | None = None  # the first one
+    guessed_valid: Location | None = None  # a library's check of values that was taken to pass
+    emulates = True  # False for a test that runs as a plain dry run, on the emulator
+    computed = Computed()
+    # While sizes are being tried, an overflow by an estimate goes here and is no doubt.
+    overflows: list[Doubt] | None = None
+    threads_left_by: Mapping[int | None, str] = {}  # the earlier test of each thread, by native id
+    _devices = 0  # The ledger holds this mask while the scope is current.
+    _windows_open = 0
+
+    def __init__(self, *, trusted: bool = False, test: TestCode | None = None) -> None:
+        self.trusted, self.test = trusted, test
+        self.thread = threading.get_ident()
+        self.assumptions: list[Assumption] = []
+        self.assumed: list[object] = []  # the answers for the next scalar reads
+        self.doubt_listeners: list[Callable[[Doubt], None]] = []
+        self.windows: list[Measurement] = []
+        self.verdicts: list[Verdict] = []
+        self.unanswered: list[Verdict] = []  # verdicts that no exception has told the test about
+        self.unentered: dict[object, Location] = {}
+        self.open_budgets: list[OpenBudget] = []
+        self._raised_elsewhere: list[_RaisedElsewhere] = []
+        self._reads: dict[Location, int] = {}
+
+    @property
+    def computes(self) -> bool:
+        """Whether the kernels that this scope launches compute their values."""
+        return self.emulates and runtime.current().computes_values
+
+    def note_computed_read(self) -> None:
+        """The host sees a value from the emulator, so the figures may now depend on it."""
+        self.computed = self.computed._replace(read=True)
+
+    def note_left_out(self) -> None:
+        """The emulator does not compute some work, so the debug allocators cannot check it."""
+        self.computed = self.computed._replace(left_out=True)
+
+    def note_random_draw(self) -> None:
+        """The emulator draws random numbers, which are not the ones that a card would draw."""
+        if self.computed.random is None:
+            self.computed = self.computed._replace(random=self.doubt_here("").where)
+
+    def note_free_memory_read(self) -> None:
+        """The code runs on, but a card has less free, so any later size may differ there."""
+        if self.computed.free_memory is None:
+            self.add_computed(Computed(free_memory=self.doubt_here("").where))
+
+    def add_computed(self, computed: Computed) -> None:
+        self.computed = self.computed.merged(computed)
+        if computed.free_memory:
+            _tell_ledger()
+
+    def note_overflow(self, doubt: Doubt) -> None:
+        """Memory has run out, and might not have on a card."""
+        if self.overflows is not None:
+            self.overflows.append(doubt)
+        elif not self.trusted:
+            self.add_doubt(doubt)
+
+    def add_doubt(self, doubt: Doubt) -> None:
+        if self.doubt is None:
+            self.doubt = doubt
+            _tell_ledger()
+        for listener in list(self.doubt_listeners):
+            listener(doubt)
+
+    def meet(self, doubt: Doubt, *, awaited: bool = False) -> None:
+        """The running code is about to use a made-up value. This stops it, where that is safe.
+
+        Stopping another thread than the test's could leave the test waiting for it. So that is
+        done only if it is `awaited`, which means that its exception is passed on to the test.
+        """
+        __tracebackhide__ = True
+        self.add_doubt(doubt)
+        safe = awaited or threading.get_ident() == self.thread
+        if self.stop_at_read and not self.trusted and safe:
+            raise self.stop_at_read(doubt)
+
+    def read_unknown(self, cause: str | None = None, *, patience: int | None = None) -> None:
+        """The host is about to see a value that no kernel computed. If we return, it sees zeros.
+
+        `patience` lowers the number of reads that its line may make, for a loop that is slow.
+        """
+        __tracebackhide__ = True
+        if cause is None:
+            op = sites.op_name(_native.current_op())
+            by = "" if op in ("other", "get", "item", "asnumpy") else f" by {op}"
+            cause = f"device values were read{by}"
+        doubt = self.doubt_here(cause)
+        self.meet(doubt)
+        count = self._reads[doubt.where] = self._reads.get(doubt.where, 0) + 1
+        if count > (patience or (_TRUSTING_PATIENCE if self.trusted else _PATIENCE)):
+            raise EndlessRead(
+                f"stopped a loop at {doubt.where}: it waits on values, and reads only zeros"
+            )
+
+    def not_simulated(self, call: str) -> NotSimulated:
+        """Notes the call, and gives the exception to raise in its place."""
+        cause = f"{call} is not simulated"
+        self.add_doubt(self.doubt_here(cause))
+        return NotSimulated(f"{cause} {'by the emulator' if self.computes else 'in a dry run'}")
+
+    def doubt_here(self, cause: str) -> Doubt:
+        """A doubt at the user's running line."""
+        # A decorator from a library, such as cupy.testing's, reads with no user's line running.
+        found = sites.users_line() or (self.test.place() if self.test else sites.here(), 0)
+        return Doubt(cause, *found)
+
+    def start_recording(self) -> Callable[[], Effects]:
+        """The result ends the recording, and gives what has happened to this scope since."""
+        earlier, assumed = _native.exchange_touched(0), len(self.assumptions)
+        computed_earlier = self.computed
+        self.computed = Computed(free_memory=computed_earlier.free_memory)
+        doubts: list[Doubt] = []
+        self.doubt_listeners.append(doubts.append)
+
+        def finish() -> Effects:
+            self.doubt_listeners.remove(doubts.append)
+            devices = _native.touched()
+            _native.touch(earlier)
+            computed, self.computed = self.computed, computed_earlier.merged(self.computed)
+            doubt = doubts[0] if doubts else None
+            return Effects(devices, doubt, self.assumptions[assumed:], computed)
+
+        return finish
+
+    def inherit(self, effects: Effects) -> None:
+        __tracebackhide__ = True
+        _native.touch(effects.devices)
+        self.assumptions += effects.assumptions
+        self.add_computed(effects.computed)
+        if effects.doubt:
+            self.meet(effects.doubt)
+
+    def follow(
+        self, error: BudgetExceeded | Unmeasured, failed: list[Verdict]
+    ) -> BudgetExceeded | Unmeasured:
+        """Gives back `error`. Off the test's thread it could be swallowed, so it is followed."""
+        if self.test and threading.get_ident() != self.thread:
+            self._raised_elsewhere.append(_RaisedElsewhere(error, failed, self.test.functions()))
+        return error
+
+    def take_unanswered(self) -> list[Verdict]:
+        """The verdicts that the test still has to answer for. Each is given once."""
+        verdicts, self.unanswered = self.unanswered, []
+        while self._raised_elsewhere:
+            raised = self._raised_elsewhere.pop(0)
+            verdicts += [] if raised.reached_the_test() else raised.verdicts
+        return verdicts
+
+
+@final
+class _RaisedElsewhere:
+    """A failure that a block raised on another thread. A future may pass it on to the test.
+
+    Keeping the exception would keep its frames' arrays alive, and so change later figures. Its
+    traceback is therefore read just before it dies, or at the test's end if it still lives.
+    """
+
+    def __init__(
+        self,
+        error: BudgetExceeded | Unmeasured,
+        verdicts: list[Verdict],
+        test_functions: tuple[CodeType, ...],
+    ) -> None:
+        self.verdicts, self._test_functions = verdicts, test_functions
+        self._error, self._reached = weakref.ref(error), False
+        error.on_discard = self._look
+
+    def _look(self, error: BaseException) -> None:
+        # A traceback starts at the frame that caught the exception.
+        frame: FrameType | None = error.__traceback__.tb_frame if error.__traceback__ else None
+        while frame and frame.f_code not in self._test_functions:
+            frame = frame.f_back
+        self._reached = frame is not None
+
+    def reached_the_test(self) -> bool:
+        if (error := self._error()) is not None:
+            self._look(error)
+        return self._reached
+
+
+@final
+class Deferred:
+    """A test's scope that is current from now on, but is only made if something asks for it."""
+
+    made: Scope | None = None
+
+    def __init__(self, make: Callable[[], Scope]) -> None:
+        global _deferred
+        self._make, self._thread = make, threading.get_ident()
+        with _lock:
+            current()._devices = _native.exchange_touched(0)
+            _deferred = self
+
+    def get(self) -> Scope:
+        """From now on it is a scope like any other, which needs a `leave`."""
+        global _deferred
+        with _lock:
+            made = self.made or self._make()
+            if _deferred is self:  # Otherwise it is made already, if only by a finalizer just now.
+                made.thread, self.made = self._thread, made
+                _scopes.append(made)
+                _deferred = None
+            return self.made or made
+
+    def withdraw(self) -> bool:
+        """Ends it, unless something has asked for it."""
+        global _deferred
+        with _lock:
+            if self.made:
+                return False
+            _deferred = None
+            _native.exchange_touched(_scopes[-1]._devices)
+            return True
+
+
+_scopes = [Scope()]
+_deferred: Deferred | None = None  # It lies above all of `_scopes`.
+_lock = threading.RLock()
+
+
+def root() -> Scope:
+    return _scopes[0]
+
+
+def current() -> Scope:
+    if deferred := _deferred:
+        deferred.get()
+    return _scopes[-1]
+
+
+def blamed(site: int) -> Location:
+    """A library's decorator on a test allocates with none of the user's lines running.
+
+    Its site is then the runner's call of the test, which says nothing, so the test stands in.
+    """
+    place = sites.location(site)
+    test = current().test if sites.calls_tests(place) else None
+    return test.place() if test else place
+
+
+def _tell_ledger() -> None:
+    """In doubt, allocations and copies no longer raise the low bounds."""
+    scope = current()
+    _native.set_in_doubt(scope.doubt is not None or scope.computed.free_memory is not None)
+
+
+def enter(scope: Scope) -> None:
+    """Makes `scope` the current one, with no device in use yet."""
+    with _lock:
+        current()._devices = _native.exchange_touched(0)
+        _scopes.append(scope)
+        _tell_ledger()
+
+
+def leave(scope: Scope) -> None:
+    with _lock:
+        was_current = scope is current()
+        _scopes.remove(scope)
+        if was_current:
+            _native.exchange_touched(_scopes[-1]._devices)
+            _tell_ledger()
+
+
+def join() -> Scope:
+    """The scope for a window that opens now. Each call needs a `release`.
+
+    Inside a test or another window, it is theirs. Otherwise it is a new one, which starts with
+    what the code outside all windows has read or assumed, since the window may use those values.
+    """
+    if (outer := current()).test:
+        return outer
+    with _lock:
+        scope = outer = current()
+        if not (outer.test or outer._windows_open):
+            scope = Scope(trusted=outer.trusted)
+            scope.doubt, scope.assumed, scope.computed = outer.doubt, outer.assumed, outer.computed
+            scope.assumptions += outer.assumptions
+            scope.doubt_listeners += outer.doubt_listeners
+            enter(scope)
+        scope._windows_open += 1
+        return scope
+
+
+def release(scope: Scope) -> None:
+    if scope.test:
+        return
+    with _lock:
+        scope._windows_open -= 1
+        if not scope._windows_open:
+            leave(scope)
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[Scope]:
+    """Keeps one scope for several windows in a row."""
+    scope = join()
+    try:
+        yield scope
+    finally:
+        release(scope)

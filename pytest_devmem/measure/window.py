@@ -1,0 +1,260 @@
+"""Windows: from the ledger's rows to a Measurement."""
+
+import dataclasses
+import functools
+import gc
+import itertools
+import threading
+from typing import final
+
+from pytest_devmem import _native
+from pytest_devmem.measure import external, groups, op_hooks, resident, runtime, scope
+from pytest_devmem.measure.backend import External
+from pytest_devmem.measure.bare_window import BareWindow
+from pytest_devmem.measure.explain.leaks import find_leaks
+from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.sites import location, op_name
+from pytest_devmem.model.caveats import Unseen
+from pytest_devmem.model.composition import Composition, compose
+from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
+from pytest_devmem.model.measurement import (
+    IDLE,
+    Basis,
+    Figure,
+    Guess,
+    Leak,
+    Measurement,
+    OpUsage,
+    Usage,
+    by_line,
+)
+from pytest_devmem.model.timeline import Span, Timeline
+
+_NO_OPS = (Unseen(CPU, op_hooks.OFF, "op"), Unseen(EACH_GPU, op_hooks.OFF, "op"))
+_with_curves: list[_native.Window] = []  # the open windows that keep a timeline
+
+
+def gpus_used() -> tuple[str, ...]:
+    """The GPUs that the current scope has allocated on, fixtures included."""
+    mask = _native.touched()
+    return tuple(NAMES[n] for n in range(1, mask.bit_length()) if mask >> n & 1) if mask > 1 else ()
+
+
+@final
+class Window:
+    """A span of time whose allocations are measured. It is open until `close`.
+
+    With `curve` it keeps the live bytes over time. With `stacks` it records the callers of each
+    site, and which blocks the cycle collector frees. With `process` it also watches resident
+    memory and child processes. With `bare` it takes over a window that is open already.
+    """
+
+    def __init__(
+        self,
+        label: str = "",
+        *,
+        curve: bool = False,
+        stacks: bool = False,
+        process: bool = False,
+        bare: BareWindow | None = None,
+    ) -> None:
+        self.label, self._stacks = label, stacks
+        self._older_threads = groups.thread_names() if threading.active_count() > 1 else {}
+        self._outer = _with_curves[-1] if _with_curves else None
+        self._began = self._outer.events() if self._outer else []
+        if stacks:
+            _follow_collections()
+        self._bare = bare or BareWindow(curve, stacks)
+        self.native = self._bare.native
+        if curve:
+            _with_curves.append(self.native)
+        self._process = resident.Watch() if process and resident.available() else None
+        self.scope = scope.join()
+
+    def snapshot(self, default: str | None = None) -> Measurement:
+        """The ledger's figures so far. The window stays open."""
+        return self._measure(self.native.snapshot(op_name), [], None, default)
+
+    def close(self, default: str | None = None, *, leaks: bool = False) -> Measurement:
+        """`default` names the devices to judge, in place of those that the scope used."""
+        try:
+            process = self._process.close() if self._process else None
+            if process and runtime.current().emulated and gpus_used():
+                # The emulated card's memory and its compiler are resident too.
+                process = process._replace(resident_rise=0)
+            found = find_leaks(self.native) if leaks else None
+            runtime.current().poll()
+            reports = self._bare.stop()
+            measurement = self._measure(self.native.close(op_name), reports, found, default)
+            if process or self._outer:
+                return dataclasses.replace(measurement, process=process, spans=self._spans())
+            return measurement
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        if self.native in _with_curves:
+            _with_curves.remove(self.native)
+        scope.release(self.scope)
+
+    def with_garbage(self, measurement: Measurement) -> Measurement:
+        """Runs a collection, and adds the peak's blocks that it frees to each `Usage.collected`.
+
+        `measurement` is what `close` gave. None of its figures changes.
+        """
+        freed = dict(zip(NAMES, self.native.collect(), strict=False))
+
+        def completed(usage: Usage) -> Usage:
+            earlier = [part for site in usage.collected for part in site.parts]
+            now = groups.parts_of(freed.get(usage.device, ()), stacks=self._stacks)
+            return usage._replace(collected=by_line([*earlier, *now]))
+
+        return dataclasses.replace(measurement, usages=tuple(map(completed, measurement.usages)))
+
+    def _spans(self) -> tuple[Span, ...]:
+        ends = self._outer.events() if self._outer else []
+        begins = itertools.chain(self._began, itertools.repeat(0))
+        return tuple(span for span in map(Span, NAMES, begins, ends) if span.end)
+
+    def _measure(
+        self,
+        rows: list[_native.UsageRow],
+        reports: list[External | Unseen],
+        leaks: tuple[Leak, ...] | None,
+        default: str | None,
+    ) -> Measurement:
+        simulated = runtime.current().simulated
+        if not (rows or reports or default or leaks or simulated or registry.unseen or gpus_used()):
+            return _nothing(self.label, registry.gpu_count(), _unseen_ops())
+
+        usages = {NAMES[row.device]: self._usage(row) for row in rows}
+        unseen = [*registry.unseen, *_unseen_ops()]
+        for item in reports:
+            if isinstance(item, Unseen):
+                unseen.append(item)
+                continue
+            _native.touch(1 << NAMES.index(item.device))
+            usages[item.device] = external.combine(usages.get(item.device), item)
+            leaks = None if leaks is None else external.add_leak(leaks, item)
+        judged = registry.expand(default) if default else gpus_used() or (CPU,)
+        for name in judged:
+            usages.setdefault(name, self._blank(name))
+        for name in [name for item in unseen if not item.only for name in _hidden(item)]:
+            usage = usages.get(name, Usage(name))
+            usages[name] = usage._replace(basis="unmeasured", peak_high=None)
+        return Measurement(
+            tuple(usages.values()),
+            judged,
+            self._blank(NAMES[1]) if simulated else IDLE,
+            self.label,
+            self.scope.doubt,
+            tuple(self.scope.assumptions),
+            tuple(unseen),
+            leaks or (),
+            registry.gpu_count(),
+            self.scope.trusted,
+        )
+
+    def _basis(self, device: str, estimated: bool) -> Basis:
+        if estimated or self.scope.doubt:
+            return "estimated"
+        if device == CPU or not runtime.current().simulated:
+            return "measured"
+        return "emulated" if self.scope.computed.read else "traced"
+
+    def _blank(self, device: str) -> Usage:
+        return Usage(device, self._basis(device, False), peak_high=None if self.scope.doubt else 0)
+
+    def _certain(self, low: int) -> int:
+        """A doubt that was noticed late may have begun anywhere, so nothing is certain then."""
+        doubt = self.scope.doubt
+        return 0 if doubt and doubt.late else low
+
+    def _figure(self, amount: _native.Amount, slack: int | None) -> Figure:
+        high = None if self.scope.doubt or slack is None else amount.high + slack
+        return Figure(amount.bytes, self._certain(amount.low), high)
+
+    def _ops(self, row: _native.UsageRow) -> tuple[OpUsage, ...]:
+        return tuple([OpUsage(*op[:-1], self._figure(op.peak, row.slack)) for op in row.ops])
+
+    def _usage(self, row: _native.UsageRow) -> Usage:
+        guesses = [*map(guess_of, row.guesses)]
+        if row.doubted and (read := self.scope.computed.free_memory):
+            guesses.append(Guess("free memory", "mem_info", read, Figure(0, 0, None)))
+            row = row._replace(estimated=True, slack=None)
+        device, peak = NAMES[row.device], self._figure(row.peak, row.slack)
+        stacks = self._stacks
+        timeline = groups.timeline_of(row.timeline) if row.timeline else Timeline()
+        collected = [group for group in row.at_peak if group.collected]
+        return Usage(
+            device=device,
+            basis=self._basis(device, row.estimated),
+            peak=peak.value,
+            peak_low=peak.low,
+            peak_high=peak.high,
+            retained=row.live,
+            total=row.total,
+            allocations=row.allocations,
+            allocations_low=self._certain(row.allocations_low),
+            transferred=row.transferred,
+            transferred_low=self._certain(row.transferred_low),
+            sites=groups.sites_of(row.at_peak, stacks=stacks),
+            retained_sites=groups.sites_of(row.retained, stacks=stacks) if row.retained else (),
+            ops=self._ops(row),
+            curve=tuple([point.bytes for point in timeline.points]),
+            unmodelled_peak=row.peak.unmodelled,
+            composition=_composition(row.purposes) if row.purposes else (),
+            guesses=tuple(guesses),
+            may_overflow=_may_overflow(row),
+            timeline=timeline,
+            threads=groups.threads_of(row.at_peak, self._older_threads, stacks=stacks),
+            collected=groups.sites_of(collected, stacks=stacks) if collected else (),
+        )
+
+
+def guess_of(row: _native.GuessRow) -> Guess:
+    return Guess(
+        "retry" if row.transferred else "workspace",
+        _native.name_text(row.name),
+        location(row.site),
+        Figure(row.size.bytes, row.size.low, None if row.unbounded else row.size.high),
+        op_name(row.op),
+        row.at_high or bool(row.allocations),
+        row.allocations,
+        row.transferred,
+    )
+
+
+def _may_overflow(row: _native.UsageRow) -> bool:
+    cards = runtime.current().cards
+    if not (row.device and cards and cards.capacity):
+        return False
+    # Managed memory can take the estimate itself past the capacity, and does not run out.
+    return row.fullest <= cards.capacity < row.fullest_high + (row.slack or 0)
+
+
+@functools.lru_cache(maxsize=8)
+def _nothing(label: str, gpus: int, unseen: tuple[Unseen, ...]) -> Measurement:
+    """Most tests of most suites allocate no array, so they share one measurement."""
+    return Measurement((IDLE,), (CPU,), IDLE, label, unmeasured=unseen, gpus=gpus)
+
+
+def _unseen_ops() -> tuple[Unseen, ...]:
+    return () if op_hooks.enabled() else _NO_OPS
+
+
+def _hidden(unseen: Unseen) -> list[str]:
+    """The devices to show as unmeasured. If we know of no GPU, there may still be a first one."""
+    if unseen.device != EACH_GPU:
+        return [unseen.device]
+    return list(NAMES[1 : max(registry.gpu_count(), 1) + 1])
+
+
+@functools.cache
+def _follow_collections() -> None:
+    """The callback stays: removing it in a collection would lose the news of that one's end."""
+    gc.callbacks.append(_native.note_collection)
+
+
+def _composition(sizes: list[int]) -> Composition:
+    return compose({purpose.name: sizes[purpose.value] for purpose in _native.Purpose})

@@ -1,15 +1,23 @@
+import ast
+import collections
 import gc
 import json
 import os
+import re
+import shutil
 import textwrap
 from dataclasses import dataclass
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from pytest_devmem import Devmem
+from pytest_devmem.backends.torch import builds
 from pytest_devmem.card.start import start_dry_run
+from pytest_devmem.compute.cache import FOLDER_VARIABLE, default_folder
+from pytest_devmem.compute.start import can_emulate
 from pytest_devmem.measure import scope
 from pytest_devmem.measure.backend import Settings
 from pytest_devmem.measure.registry import registry
@@ -19,8 +27,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+KERNEL_CACHE = default_folder()  # found now, since pytester gives each test another home folder
+SAYS = re.compile(r"# says: (.*)")
 
 HEADER = "import numpy as np\nimport pytest\nMiB, GiB = 2**20, 2**30\n"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torch_cuda") and (reason := builds.why_not_traced()):
+        pytest.skip(f"needs PyTorch's CUDA build: {reason}")
 
 
 @pytest.fixture
@@ -56,6 +71,14 @@ def cp():
     return cupy
 
 
+@pytest.fixture
+def torch():
+    """The real wheel, on this process's two simulated GPUs."""
+    import torch
+
+    return torch
+
+
 @pytest.fixture(params=["bfc", "native"])
 def allocator(request, cp):
     registry.configure(Settings(bfc=request.param == "bfc"))
@@ -89,12 +112,33 @@ class Run:
         return {key.split("::")[1]: entry for key, entry in only.items()}
 
     def assert_named_outcomes(self):
-        """Each inner test's name says how it must end, such as test_passed_equal."""
+        """Each inner test's name says how it must end, such as test_passed_equal.
+
+        One that must not pass also says why, in a comment such as `# says: exceeds max_peak`. Its
+        message must hold that text, or one of them if the function has several such comments.
+        """
         wanted = {
             name: name.split("test_")[-1].split("_")[0].split("[")[0] for name in self.outcomes
         }
         assert self.outcomes, self.out
         assert self.outcomes == wanted, self.out
+        reasons = self._reasons()
+        for name in (name for name, outcome in wanted.items() if outcome != "passed"):
+            # A message may quote the line that has the comment.
+            message, expected = SAYS.sub("", self.messages[name]), reasons[name.split("[")[0]]
+            if not expected and not os.environ.get("SAYS"):
+                continue
+            assert any(text in message for text in expected), f"{name}: {expected}: {message}"
+
+    def _reasons(self):
+        reasons = collections.defaultdict(list)
+        for path in self.folder.rglob("test_*.py"):
+            source = path.read_text()
+            for node in ast.walk(ast.parse(source)):
+                if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+                    lines = source.splitlines()[node.lineno - 1 : node.end_lineno]
+                    reasons[node.name] += SAYS.findall("\n".join(lines))
+        return reasons
 
 
 @pytest.fixture
@@ -128,6 +172,44 @@ def run(pytester, monkeypatch):
         return Run(result.ret, out, outcomes, messages, pytester.path)
 
     return run
+
+
+@pytest.fixture
+def refused(pytester):
+    """Runs pytest in this process with options that it must refuse, and gives its message."""
+
+    def refused(*args):
+        result = pytester.runpytest_inprocess("-p", "no:cacheprovider", *args)
+        assert result.ret == pytest.ExitCode.USAGE_ERROR, result.outlines
+        return "\n".join(result.errlines)
+
+    return refused
+
+
+@pytest.fixture
+def emulate(run, monkeypatch):
+    """As `run`, under --devmem-emulate and with CuPy imported as `cp`."""
+    if not can_emulate():
+        pytest.skip("needs the extra `emulate`")
+    monkeypatch.setenv(FOLDER_VARIABLE, str(KERNEL_CACHE))
+
+    def emulate(source, *args):
+        if isinstance(source, Path):
+            return run(source.read_text(), "--devmem-emulate", *args)
+        return run("import cupy as cp\n" + textwrap.dedent(source), "--devmem-emulate", *args)
+
+    return emulate
+
+
+@pytest.fixture
+def run_inner(run, pytester, request):
+    """Runs a file of the test's `inner/` folder in a dry run of its own."""
+
+    def run_inner(name, *args, mode="--devmem-dry-run"):
+        shutil.copy(request.path.parent / "inner" / f"{name}.py", pytester.path / "test_it.py")
+        return run(None, mode, *args)
+
+    return run_inner
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ class Scope:
         self.unentered: dict[object, Location] = {}
         self.open_budgets: list[OpenBudget] = []
         self._raised_elsewhere: list[_RaisedElsewhere] = []
-        self._reads: dict[Location, int] = {}
+        self.reads: dict[Location, int] = {}
 
     @property
     def computes(self) -> bool:
@@ -148,7 +148,7 @@ class Scope:
             cause = f"device values were read{by}"
         doubt = self.doubt_here(cause)
         self.meet(doubt)
-        count = self._reads[doubt.where] = self._reads.get(doubt.where, 0) + 1
+        count = self.reads[doubt.where] = self.reads.get(doubt.where, 0) + 1
         if count > (patience or (_TRUSTING_PATIENCE if self.trusted else _PATIENCE)):
             raise EndlessRead(
                 f"stopped a loop at {doubt.where}: it waits on values, and reads only zeros"

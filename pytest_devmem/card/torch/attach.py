@@ -12,6 +12,7 @@ from pytest_devmem.card.captures import Captures
 from pytest_devmem.card.cards import Card
 from pytest_devmem.card.reads import Reads
 from pytest_devmem.card.refusals import refusal
+from pytest_devmem.card.torch import other_builds
 from pytest_devmem.card.torch.calls import Calls
 from pytest_devmem.errors import Unsupported
 from pytest_devmem.measure.imports import is_loaded, when_imported
@@ -77,6 +78,7 @@ def _attach(calls: Calls, card: Card, total: int, reads: Reads, captures: Captur
 
 def _finish(calls: Calls) -> None:
     if builds.why_not_traced():
+        other_builds.install()
         return
     from pytest_devmem.backends.torch.private import never_compiled
     from pytest_devmem.card.torch import autograd

@@ -9,7 +9,7 @@ types and modifiers that it handles. Most instructions compute one result from t
 
 `@instruction` hands over the operands themselves, for one that needs more. A form with a type or
 a modifier that no entry lists is refused by name, so nothing is ever half translated. Then add a
-model of the instruction to `tests/emulation/engine`. A test there fails until each entry has one.
+model of the instruction to `tests/compute/kernels`. A test there fails until each entry has one.
 """
 
 import inspect

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from pytest_devmem import AddressSpace, BFCAllocator
 
 MiB = 2**20
-TRACES = sorted((Path(__file__).parent / "data" / "bfc-traces").iterdir())
+TRACES = sorted((Path(__file__).parents[1] / "data" / "bfc-traces").iterdir())
 OPTIONS = ("memory_limit", "allow_growth", "garbage_collection", "fragmentation_fraction")
 
 

@@ -5,6 +5,10 @@ import json
 import re
 import zlib
 
+import pytest
+
+pytestmark = pytest.mark.torch_cuda
+
 
 def test_the_parts_of_a_peak(run_inner, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:1")

@@ -8,6 +8,8 @@ from pytest_devmem.card.cards import CARDS
 from pytest_devmem.card.workspaces import cudnn, models
 from pytest_devmem.card.workspaces.cudnn import Recurrent
 
+pytestmark = pytest.mark.torch_cuda
+
 # A stack; its steps, batch and tokens; then the bytes of its weights, of its reserve, and of its
 # workspace in training and in inference.
 RECURRENT = [

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_devmem.model.text import width
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 NASTY = ["</script><script>window.hacked=1</script>", "a|b\"c'd/e", "測試の名前" * 9, "\x1b[31mred"]
 SUITE = f"""
     @pytest.mark.parametrize("name", {NASTY!r})

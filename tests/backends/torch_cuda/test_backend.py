@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.torch_cuda
+
 
 def test_cuda_tensors(run_inner, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:1")
@@ -67,6 +69,6 @@ def test_a_pluggable_allocator_is_unmeasured(run):
 
 
 def test_the_tests_for_a_card(run):
-    tests = Path(__file__).parents[1] / "gpu" / "on_hardware.py"
+    tests = Path(__file__).parents[2] / "gpu" / "on_hardware.py"
     result = run(tests.read_text(), "--devmem-dry-run", "-k", "pytorch")
     assert list(result.outcomes.values()) == ["passed"] * 3, result.out

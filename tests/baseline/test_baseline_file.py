@@ -17,7 +17,7 @@ from pytest_devmem.errors import FileRefused
 from pytest_devmem.model.guards import Guard
 from pytest_devmem.model.results import to_json
 
-STORED = (Path(__file__).parent / "data" / "version-1" / "devmem-baseline.json").read_text()
+STORED = (Path(__file__).parents[1] / "data" / "version-1" / "devmem-baseline.json").read_text()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

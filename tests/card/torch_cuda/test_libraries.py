@@ -1,5 +1,9 @@
 """The stand-ins for cuDNN, cuFFT, cuSOLVER and cuSPARSE, under PyTorch's own ops."""
 
+import pytest
+
+pytestmark = pytest.mark.torch_cuda
+
 
 def test_ops_of_the_libraries(run_inner):
     result = run_inner("libraries", "--devmem-gpu-memory=4GiB")

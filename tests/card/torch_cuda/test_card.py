@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.torch_cuda
+
 CARDS = ["--devmem-gpu=l4", "--devmem-gpu-memory=1GiB", "--devmem-gpus=2"]
 
 

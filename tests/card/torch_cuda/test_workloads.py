@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.torch_cuda
+
 
 def test_published_figures(run_inner, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:2:16:8")
@@ -21,6 +23,6 @@ def test_models_from_libraries(run_inner, monkeypatch):
 
 
 def test_the_example(run):
-    example = Path(__file__).parents[2] / "examples" / "test_training.py"
+    example = Path(__file__).parents[3] / "examples" / "test_training.py"
     result = run(example.read_text(), "--devmem-dry-run")
     assert list(result.outcomes.values()) == ["passed", "passed"], result.out

@@ -18,7 +18,7 @@ from pytest_devmem.errors import EndlessRead
 from pytest_devmem.measure.registry import registry
 
 MiB, GiB = 2**20, 2**30
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 KERNEL = 'extern "C" __global__ void twice(const float* x, float* y) { y[0] = 2 * x[0]; }'
 POKE = "__device__ void poke(size_t at) { *(float*) at = 0; }"

@@ -1,5 +1,9 @@
 """What a dry run of PyTorch may claim where a model or the free memory decides a size."""
 
+import pytest
+
+pytestmark = pytest.mark.torch_cuda
+
 
 def test_outcomes_on_a_small_card(run_inner):
     result = run_inner("estimates", "--devmem-gpu-memory=1GiB")

@@ -1,5 +1,9 @@
 """The backend's code for real cards, with the errors that PyTorch itself makes of CUDA's status."""
 
+import pytest
+
+pytestmark = pytest.mark.torch_cuda
+
 PLUGIN = """
 from pytest_devmem import _native
 from pytest_devmem.card.start import start_dry_run

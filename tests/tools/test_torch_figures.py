@@ -9,6 +9,8 @@ from pytest_devmem.cli.gpu import comparison, figures, recording
 from pytest_devmem.cli.gpu.parts import PARTS
 from pytest_devmem.compute.start import can_emulate
 
+pytestmark = pytest.mark.torch_cuda
+
 QUERIES = PARTS["torch"].queries
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-FILE = Path(__file__).parent / "gpu" / "on_hardware.py"
+FILE = Path(__file__).parent / "on_hardware.py"
 NAMES = re.findall(r"^def (test_\w+)", FILE.read_text(), re.MULTILINE)
 
 

@@ -1,7 +1,7 @@
 """Random array programs that share, keep, freeze and change their arrays in awkward ways.
 
 The oracle is NumPy itself: a program and its advised form are run on the same inputs, and all that
-a caller could see is compared. `python tests/advice_programs.py FIRST STOP` checks more seeds.
+a caller could see is compared. `python tests/profiler/advice_programs.py FIRST STOP` checks more seeds.
 """
 
 import collections

@@ -16,7 +16,7 @@ from pytest_devmem.cli.gpu.parts import PARTS
 from pytest_devmem.errors import Unsupported
 
 MiB, GiB = 2**20, 2**30
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 CARD = {"name": "none", "memory": 16 * GiB, "multiprocessors": 40, "capability": [7, 5]}
 
 

@@ -1,0 +1,5 @@
+"""A build of PyTorch that cannot run on the simulated card."""
+
+
+def install() -> None:
+    """Called once such a build has been imported."""

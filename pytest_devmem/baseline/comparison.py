@@ -13,6 +13,7 @@ from pytest_devmem.model.measurement import Figure
 from pytest_devmem.model.results import (
     NO_MEMORY,
     BaselineResult,
+    CallFigures,
     ChangeResult,
     DeviceResult,
     Stop,
@@ -141,7 +142,9 @@ def _explain(status: str, old: StopPlace | None, new: Stop | None) -> str | None
     return {"lost": moved, "undecided": f"the peak is higher, but {moved}"}.get(status)
 
 
-def compare(result: TestResult, stored: Entry | None, rules: Rules) -> Comparison | None:
+def compare(
+    result: TestResult | CallFigures, stored: Entry | None, rules: Rules
+) -> Comparison | None:
     """None if there is neither an entry nor anything to make one from."""
     problem = why_no_figure(result)
     if not stored:

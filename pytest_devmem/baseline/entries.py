@@ -5,7 +5,14 @@ from collections.abc import Mapping
 
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.guards import Entry, Guard
-from pytest_devmem.model.results import FAILED, DeviceResult, SiteResult, Stop, TestResult
+from pytest_devmem.model.results import (
+    FAILED,
+    CallFigures,
+    DeviceResult,
+    SiteResult,
+    Stop,
+    TestResult,
+)
 
 
 def site_key(site: SiteResult) -> str:
@@ -20,11 +27,13 @@ def site_sizes(usage: DeviceResult) -> dict[str, int]:
     return dict(sizes)
 
 
-def figures_up_to(result: TestResult, stop: Stop | None) -> Mapping[str, DeviceResult]:
+def figures_up_to(
+    result: TestResult | CallFigures, stop: Stop | None
+) -> Mapping[str, DeviceResult]:
     return result.devices if stop is None or stop.devices is None else stop.devices
 
 
-def why_no_figure(result: TestResult) -> str:
+def why_no_figure(result: TestResult | CallFigures) -> str:
     """Why the result has no figure that the same code would give again, or ""."""
     if result.unmeasured:
         return "unmeasured"

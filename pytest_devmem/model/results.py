@@ -234,6 +234,26 @@ class BaselineResult(Record, frozen=True):
     changes: tuple[ChangeResult, ...] = ()
 
 
+class CallFigures(Record, frozen=True):
+    """What a test's call phase measured. A baseline compares these before there is a `TestResult`.
+
+    The fields mean what they do there. `devices` is empty if the call phase never ran.
+    """
+
+    devices: dict[str, DeviceResult]
+    unmeasured: tuple[str, ...] = ()
+    until: Stop | None = None
+    trusted_read: Stop | None = None
+    is_idle: bool = False
+
+
+class ProcessResult(Record, frozen=True):
+    """The process that measured a result."""
+
+    name: str  # "main", or an xdist worker's, such as "gw0"
+    pid: Count
+
+
 class TestResult(Record, frozen=True):
     """One test, from its last attempt. `devices` is empty if its call phase never ran."""
 
@@ -257,6 +277,7 @@ class TestResult(Record, frozen=True):
     no_advice: dict[str, str] = {}  # by device, why there is none though it was asked for
     reason: str | None = None  # the first line of what pytest says of a test that did not pass
     diagnosis: str | None = None  # what we added to that, such as the note on running out of memory
+    process: ProcessResult | None = None
 
     @property
     def is_idle(self) -> bool:

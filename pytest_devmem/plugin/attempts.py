@@ -3,12 +3,15 @@
 from typing import TYPE_CHECKING, final
 
 import pytest
+from msgspec.structs import replace
 
 from pytest_devmem.measure.backend import Settings
+from pytest_devmem.measure.explain.blame import blame
 from pytest_devmem.measure.explain.cycles import no_collection
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.measure.window import Window
 from pytest_devmem.model.budgets import Verdict
+from pytest_devmem.model.summaries import budget_results
 from pytest_devmem.plugin import conclusions, internals, options, outcomes, publishing
 from pytest_devmem.plugin.attempt import Attempt, SetupWindow
 from pytest_devmem.plugin.marker_names import has_marker
@@ -138,10 +141,11 @@ class Attempts:
             attempt.profile = attempt.before_doubt = None
             verdicts = attempt.verdicts
             if self._options.compare and (baselines := self._results.baselines):
-                attempt.result, failed = baselines.compare(
-                    item, attempt.result, measurement, window
-                )
-                verdicts = [*verdicts, *failed]
+                found, compared = baselines.compare(item, attempt.result, measurement)  # type: ignore[arg-type]
+                compared = blame(compared, window)
+                budgets = (*attempt.result.budgets, *budget_results(compared))
+                attempt.result = replace(attempt.result, baseline=found, budgets=budgets)
+                verdicts = [*verdicts, *(verdict for verdict in compared if verdict.fails)]
         if self._config.hook.pytest_devmem_measured.get_hookimpls():
             item.ihook.pytest_devmem_measured(item=item, measurement=measurement)
         return verdicts

@@ -4,7 +4,6 @@ from collections.abc import Generator, Sequence
 from typing import Any, final
 
 import pytest
-from msgspec.structs import replace
 
 from pytest_devmem.baseline import comparison as baselines
 from pytest_devmem.baseline import file as baseline
@@ -13,14 +12,11 @@ from pytest_devmem.baseline.entries import entry_of, why_unguarded
 from pytest_devmem.errors import FileRefused
 from pytest_devmem.files import check_writable
 from pytest_devmem.measure import environment, runtime
-from pytest_devmem.measure.explain.blame import blame
-from pytest_devmem.measure.window import Window
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.guards import Entry, comparable_name
 from pytest_devmem.model.measurement import Figure, Measurement
-from pytest_devmem.model.results import FAILED, BaselineResult, BaselineRun, TestResult
-from pytest_devmem.model.summaries import budget_results
+from pytest_devmem.model.results import FAILED, BaselineResult, BaselineRun, CallFigures, TestResult
 from pytest_devmem.model.text import counted, printable
 from pytest_devmem.model.tolerance import Tolerance
 from pytest_devmem.plugin.baseline_keys import Keys, without_group
@@ -77,33 +73,27 @@ class Baselines:
         entry = self._entries.get(self.keys.of_item(item))
         return entry or self._entries.get(self.keys.first_key(item) or "")
 
-    def compare(
-        self, item: pytest.Item, result: TestResult, measurement: Measurement, window: Window
-    ) -> tuple[TestResult, list[Verdict]]:
-        """Gives the result with its comparison, and the verdicts that fail the test.
+    def key(self, item: pytest.Item) -> str:
+        """The name of the item's entry."""
+        return self.keys.of_item(item)
 
-        `window` has just been closed, and gave the measurement.
-        """
-        comparison = baselines.compare(result, self.entry_for(item), self._rules)
-        if comparison is None:
-            return result, []
+    def compare(
+        self, item: pytest.Item, figures: CallFigures, measurement: Measurement | None
+    ) -> tuple[BaselineResult | None, list[Verdict]]:
+        """Compares a test with its entry. With no `measurement`, its call phase never ran."""
+        comparison = baselines.compare(figures, self.entry_for(item), self._rules)
+        if comparison is None or measurement is None:
+            return comparison.result if comparison else None, []
         self._latest = found = comparison.result
-        verdicts = [
+        if found.status == "unmeasured":
+            budget, unknown = Budget("baseline", None), Figure(0, 0, None)
+            device, reason = measurement.device, found.reason or ""
+            return found, [Verdict(budget, device, unknown, "undecided", measurement, reason)]
+        return found, [
             _verdict(change, measurement)
             for change in comparison.changes
             if change.device in measurement.judged or change.status == "grew"
         ]
-        if found.status == "unmeasured":
-            budget, unknown = Budget("baseline", None), Figure(0, 0, None)
-            device, reason = measurement.device, found.reason or ""
-            verdicts = [Verdict(budget, device, unknown, "undecided", measurement, reason)]
-        verdicts = blame(verdicts, window)
-        budgets = (*result.budgets, *budget_results(verdicts))
-        return replace(result, baseline=found, budgets=budgets), [v for v in verdicts if v.fails]
-
-    def compare_unrun(self, item: pytest.Item, result: TestResult) -> TestResult:
-        comparison = baselines.compare(result, self.entry_for(item), self._rules)
-        return replace(result, baseline=comparison.result) if comparison else result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:

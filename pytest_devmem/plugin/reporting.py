@@ -123,8 +123,8 @@ class Results:
     def publish(self, item: pytest.Item, result: TestResult) -> None:
         """Takes a test's result at the end of its teardown."""
         if self._options.compare and self.baselines and not result.devices:
-            result = self.baselines.compare_unrun(item, result)
-        key = self.baselines.keys.of_item(item) if self.baselines else ""
+            result = replace(result, baseline=self.baselines.compare(item, result, None)[0])  # type: ignore[arg-type]
+        key = self.baselines.key(item) if self.baselines else ""
         if os.getpid() == self._home:
             self._published[item.nodeid] = result, key
         else:

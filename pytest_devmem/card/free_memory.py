@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, final
 
-from pytest_devmem.measure import scope
+from pytest_devmem.card import doubts
 from pytest_devmem.measure.imports import when_imported
 
 # Each of PyTorch's entry points: its package, and its name there and in the module `memory`.
@@ -21,7 +21,7 @@ _OF_TORCH = {"torch.cuda": "mem_get_info", "torch.accelerator": "get_memory_info
 
 def _note() -> None:
     if not sys._getframe(2).f_globals.get("__name__", "").startswith("pytest_devmem."):
-        scope.current().note_free_memory_read()
+        doubts.note_free_memory_read()
 
 
 @final

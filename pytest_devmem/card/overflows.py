@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_devmem import _native
+from pytest_devmem.card import doubts
 from pytest_devmem.judge import guesses
-from pytest_devmem.measure import cuda_errors, refusals, scope
+from pytest_devmem.measure import cuda_errors, refusals
 from pytest_devmem.measure.window import guess_of
 
 _ROUNDING = 32 << 20  # A pool may ask the card for this much more than the request.
@@ -33,11 +34,8 @@ def _judge(request: _native.GuessRow, gpu: int, room: int) -> None:
     uncertain = [block for block in blocks if block.size.low < block.size.bytes]
     wanted = _native.memory_info(gpu + 1).current + request.size.bytes
     if uncertain and wanted - sum(b.size.bytes - b.size.low for b in uncertain) <= room:
-        current = scope.current()
-        doubt = current.doubt_here("an estimate ran out of memory")
         named = guesses.describe(map(guess_of, uncertain))
-        detail = f"; whether a card would is undecided, because of {named}"
-        current.note_overflow(doubt._replace(detail=detail))
+        doubts.note_overflow(f"; whether a card would is undecided, because of {named}")
 
 
 def _limit_of_cupy(gpu: int, total: int) -> int:

@@ -3,10 +3,10 @@
 import ctypes
 import mmap
 
+from pytest_devmem.card import doubts
 from pytest_devmem.card.contents import Contents
 from pytest_devmem.card.frames import explaining_a_failure
 from pytest_devmem.card.memory import Memory
-from pytest_devmem.measure import scope
 
 
 class Reads:
@@ -24,7 +24,7 @@ class Reads:
         """The host is about to see a value that no kernel has computed."""
         __tracebackhide__ = True
         if not explaining_a_failure():
-            scope.current().read_unknown(self._cause_of_doubt(source), patience=patience)
+            doubts.read_unknown(self._cause_of_doubt(source), patience=patience)
 
     def _cause_of_doubt(self, source: int) -> str | None:
         """Why the values are unknown, if that needs more than a dry run's usual words."""

@@ -6,12 +6,12 @@ from typing import TypeVar, final
 import numpy
 
 from pytest_devmem import _native
+from pytest_devmem.card import doubts
 from pytest_devmem.card.captures import Captures
 from pytest_devmem.card.cupy.reads import Copies
 from pytest_devmem.card.reads import zero
 from pytest_devmem.compute.device import LeftOut, Span
 from pytest_devmem.compute.policy import Policy
-from pytest_devmem.measure import scope
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class LibraryCalls:
         __tracebackhide__ = True
         results: list[T] = []
         if self._do(lambda: results.append(work()), _present(reads), _present(writes)):
-            scope.current().note_computed_read()
+            doubts.note_computed_read()
             return results[0]
         self._copies.unknown()
         return None

@@ -3,6 +3,7 @@
 import ctypes
 from typing import final
 
+from pytest_devmem.card import doubts
 from pytest_devmem.card.contents import LARGEST_UPLOAD
 from pytest_devmem.card.cupy.reads import Copies
 from pytest_devmem.card.frames import explaining_a_failure
@@ -94,7 +95,7 @@ class RealCopies(Copies):
         seen_by_host = written.address not in self._policy.memory.arena
         if seen_by_host and self.memory.on_device(read.address) and scope.current().computes:
             if not (scope.current().computed.read or explaining_a_failure()):
-                scope.current().note_computed_read()
+                doubts.note_computed_read()
             self._pass_over_assumption(written)
 
     def _pass_over_assumption(self, received: Span) -> None:

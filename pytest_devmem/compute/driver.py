@@ -15,6 +15,7 @@ from pytest_devmem.card.cupy.driver_errors import driver_error
 from pytest_devmem.card.cupy.kernels import Attribute, Driver
 from pytest_devmem.card.cupy.runtime import handles
 from pytest_devmem.card.cupy.signatures import Signature, read_signature
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.compute.builder import Builder, Source
 from pytest_devmem.compute.kernels.errors import InvalidLaunch
 from pytest_devmem.compute.launches import Launch, Launcher
@@ -62,7 +63,7 @@ class EmulatedDriver(Driver):
     ) -> Any:
         __tracebackhide__ = True
         if to_ltoir:
-            raise scope.current().not_simulated("compiling to LTO IR")
+            raise not_simulated("compiling to LTO IR")
         given = dict(zip(("arch", "cache_dir", "extra_source", "backend"), args, strict=False))
         compiler = "jitify" if kwargs.get("jitify") else (given | kwargs).get("backend", "nvrtc")
         names = sorted(set(name_expressions or ()))
@@ -100,10 +101,10 @@ class EmulatedDriver(Driver):
             return self._build(program, log_stream)
         except NvrtcError as error:
             if program.compiler != "nvrtc":  # The others accept more than NVRTC does.
-                raise scope.current().not_simulated(f"compiling with {program.compiler}") from error
+                raise not_simulated(f"compiling with {program.compiler}") from error
             raise CompileException(str(error), program.text, "kern.cu", program.options) from None
         except (PtxSyntaxError, UnsupportedPtx) as error:  # NVRTC's PTX is right, but unfamiliar.
-            raise scope.current().not_simulated(f"this kernel's PTX ({error})") from None
+            raise not_simulated(f"this kernel's PTX ({error})") from None
 
     # Modules
 
@@ -118,7 +119,7 @@ class EmulatedDriver(Driver):
             except PtxSyntaxError as error:
                 raise driver_error("INVALID_PTX", error) from None
             except UnsupportedPtx as error:
-                raise scope.current().not_simulated(str(error)) from None
+                raise not_simulated(str(error)) from None
             self._modules[handle] = CardModule(translation, self._policy.memory)
         return handle
 
@@ -137,7 +138,7 @@ class EmulatedDriver(Driver):
         __tracebackhide__ = True
         module = self._modules.get(handle)
         if module is None:
-            raise scope.current().not_simulated("a module of a card's machine code")
+            raise not_simulated("a module of a card's machine code")
         if isinstance(module, Source):
             module = self._modules[handle] = self._build_or_explain(module)
         return module

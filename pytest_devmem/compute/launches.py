@@ -8,11 +8,11 @@ from typing import NamedTuple, final
 import numpy
 
 from pytest_devmem import _native
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.compute.device import Span, view
 from pytest_devmem.compute.modules import CardModule
 from pytest_devmem.compute.policy import Policy
 from pytest_devmem.compute.ptx.interface import KernelInfo
-from pytest_devmem.measure import scope
 
 _WORD = 8
 _FEW_WORDS = 512  # These are quicker to look up one by one than to sort the allocations for.
@@ -58,7 +58,7 @@ class Launcher:
                 self._forget(launch, footprint)
                 return
         if launch.cooperative and math.prod(launch.grid) > 1:
-            raise scope.current().not_simulated("a cooperative launch of several blocks")
+            raise not_simulated("a cooperative launch of several blocks")
         try:
             kernel = launch.module.kernel(launch.kernel.name)
             kernel.launch(launch.grid, launch.block, launch.shared_bytes, launch.arguments)

@@ -5,12 +5,12 @@ import weakref
 from typing import final
 
 from pytest_devmem import _native
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.compute.builder import Source, Translation
 from pytest_devmem.compute.device import Span
 from pytest_devmem.compute.kernels.compiler import Compiled
 from pytest_devmem.compute.kernels.module import Kernel, Module
 from pytest_devmem.compute.memory import MappedMemory
-from pytest_devmem.measure import scope
 
 
 @final
@@ -43,7 +43,7 @@ class CardModule:
     def _load(self) -> Module:
         __tracebackhide__ = True
         if self._refusal is not None:
-            raise scope.current().not_simulated(self._refusal)
+            raise not_simulated(self._refusal)
         with self._lock:
             if self._loaded is None:
                 self._loaded = Module(

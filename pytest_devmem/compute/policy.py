@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable, Iterable
 from typing import final
 
+from pytest_devmem.card import doubts
 from pytest_devmem.compute.device import Span
 from pytest_devmem.compute.memory import MappedMemory
 from pytest_devmem.compute.values import Values
@@ -39,13 +40,12 @@ class Policy:
     def leave_out(self, writes: Iterable[Span]) -> None:
         """Records that the work which would have written these spans was not computed."""
         __tracebackhide__ = True
-        scope.current().note_left_out()
+        doubts.note_left_out()
         spans = list(writes)
         for span in spans:
             self.values.forget(span)
         if not all(self.memory.on_device(span.address) for span in spans):
-            current = scope.current()
-            current.meet(current.doubt_here("a kernel wrote to host memory"))
+            doubts.meet("a kernel wrote to host memory")
 
     def peek(self, span: Span) -> bytes | None:
         """The span's bytes, or None if they are unknown or too many."""
@@ -55,4 +55,4 @@ class Policy:
         """The host can read some memory with no call, so what is computed there counts as read."""
         for span in spans:
             if span.address not in self.memory.arena:
-                scope.current().note_computed_read()
+                doubts.note_computed_read()

@@ -16,9 +16,8 @@ from pytest_devmem.card.cupy.cufft import Cufft
 from pytest_devmem.card.cupy.libraries import Libraries, Overrides
 from pytest_devmem.card.cupy.reads import Copies
 from pytest_devmem.card.cupy.standins import StandIn, ignore, replace_all
-from pytest_devmem.card.refusals import refusal
+from pytest_devmem.card.doubts import not_simulated, unsimulated
 from pytest_devmem.errors import Unsupported
-from pytest_devmem.measure import scope
 from pytest_devmem.measure.imports import is_loaded, when_imported
 from pytest_devmem.measure.registry import registry
 
@@ -134,7 +133,7 @@ def _patch_cupy(card: Card, parts: Parts) -> None:
     # This does the same for a CuPy that was imported earlier. The compiler is never run.
     cupy._environment._nvcc_path = cupy._environment.get_nvcc_path() or "nvcc"
     cupy.cuda.compiler._compile_module_with_cache = driver.compile
-    cupy.cuda.compiler.compile_using_nvcc = refusal("compiler.compile_using_nvcc")
+    cupy.cuda.compiler.compile_using_nvcc = unsimulated("compiler.compile_using_nvcc")
     cupy.cuda.device._get_attributes = lambda device: runtime.Facts(card.attributes())
     cccl.patch_cub(cupy.cuda.cub, card, copies.contents)
     cccl.patch_thrust(cupy.cuda.thrust, cupy.cuda.alloc, copies.contents)
@@ -164,7 +163,7 @@ def _stand_in_for_libraries(cuda: int, copies: Copies, overrides: Overrides) -> 
 
     @functools.cache
     def refused(call: str) -> Callable[[], int]:
-        return lambda: scope.current().not_simulated(call) and _NOT_SUPPORTED  # type: ignore[return-value]
+        return lambda: not_simulated(call) and _NOT_SUPPORTED  # type: ignore[return-value]
 
     def resolve(name: str) -> int:
         # Only cuFFT and a few solver loops are reached in C, so the rest can share a name.

@@ -8,7 +8,7 @@ from typing import Any, final
 from pytest_devmem.card.contents import Contents
 from pytest_devmem.card.cupy.runtime import handles
 from pytest_devmem.card.cupy.standins import expect, ignore
-from pytest_devmem.card.refusals import refusal
+from pytest_devmem.card.doubts import unsimulated
 from pytest_devmem.card.workspaces import cufft
 from pytest_devmem.card.workspaces.models import Workspace
 from pytest_devmem.measure.imports import when_imported
@@ -27,7 +27,7 @@ def _typed_workspace(batch: int, shape: Sequence[int], kind: int) -> Workspace:
 
 def _refuse_legacy_callbacks() -> None:
     """CuPy would build a module with cuFFT linked into it. Only that code looks for nvcc here."""
-    vars(sys.modules[CALLBACKS])["get_nvcc_path"] = refusal("a legacy callback of cuFFT")
+    vars(sys.modules[CALLBACKS])["get_nvcc_path"] = unsimulated("a legacy callback of cuFFT")
 
 
 @final
@@ -53,7 +53,7 @@ class Cufft:
 
     def patch(self, module: Any) -> None:
         if hasattr(module, "setJITCallback"):
-            module.setJITCallback = refusal("cufft.setJITCallback")
+            module.setJITCallback = unsimulated("cufft.setJITCallback")
         when_imported(CALLBACKS, _refuse_legacy_callbacks)
 
     def _create(self, plan: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, final
 
 from pytest_devmem import _native
+from pytest_devmem.card import doubts
 from pytest_devmem.card.captures import Captures, Status
 from pytest_devmem.card.cards import Card
 from pytest_devmem.card.cupy.arguments import checking_module_type
@@ -13,7 +14,7 @@ from pytest_devmem.card.cupy.driver_errors import driver_error
 from pytest_devmem.card.cupy.reads import Copies
 from pytest_devmem.card.cupy.runtime import handles
 from pytest_devmem.card.cupy.signatures import Signature, read_signature
-from pytest_devmem.measure import scope
+from pytest_devmem.card.doubts import not_simulated
 
 IGNORED = "ctxSetCurrent ctxDestroy devicePrimaryCtxRelease linkDestroy".split()
 
@@ -80,7 +81,7 @@ class Driver:
         value = self._attribute(f, attribute)
         if value is None:
             name = {int(known): known.name for known in Attribute}.get(attribute, attribute)
-            raise scope.current().not_simulated(f"this kernel's attribute {name}")
+            raise not_simulated(f"this kernel's attribute {name}")
         return value
 
     def funcSetAttribute(self, f: int, attribute: int, value: int) -> None:
@@ -121,7 +122,7 @@ class DryDriver(Driver):
         **kwargs: object,
     ) -> Any:
         if to_ltoir:
-            raise scope.current().not_simulated("compiling to LTO IR")
+            raise not_simulated("compiling to LTO IR")
         module = checking_module_type()(lambda f: self._kernels[f].signature.parameters)
         module.load(b"")
         self._sources[module.ptr] = source
@@ -171,7 +172,6 @@ class DryDriver(Driver):
                 if contents:
                     contents.forget(address)
             elif address:
-                current = scope.current()
-                current.meet(current.doubt_here("a kernel wrote to host memory"))
+                doubts.meet("a kernel wrote to host memory")
 
     launchCooperativeKernel = launchKernel

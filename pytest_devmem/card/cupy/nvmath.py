@@ -15,10 +15,9 @@ from pytest_devmem.card.cupy.cufft import Cufft
 from pytest_devmem.card.cupy.libraries import Overrides
 from pytest_devmem.card.cupy.runtime import handles
 from pytest_devmem.card.cupy.standins import StandIn, expect, ignore, replace_all
-from pytest_devmem.card.refusals import refusal
+from pytest_devmem.card.doubts import not_simulated, unsimulated
 from pytest_devmem.card.workspaces import models
 from pytest_devmem.card.workspaces.cufft import xt_plan
-from pytest_devmem.measure import scope
 from pytest_devmem.measure.imports import when_imported
 
 _FFT, _CUPY_SIDE = "nvmath.fft.fft", "cupy.fft._fft_nvmath"
@@ -36,7 +35,7 @@ def install(cufft: Cufft, overrides: Overrides) -> None:
     for library in _OTHER_LIBRARIES:
         module, name = f"nvmath.bindings.{library}", "create" + "_generator" * (library == "curand")
         when_imported(
-            module, functools.partial(_replace, module, name, refusal(f"{module}.{name}"))
+            module, functools.partial(_replace, module, name, unsimulated(f"{module}.{name}"))
         )
 
 
@@ -50,7 +49,7 @@ class _NoScopes:
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         __tracebackhide__ = True
-        raise scope.current().not_simulated("an operation of nvmath-python other than its FFT")
+        raise not_simulated("an operation of nvmath-python other than its FFT")
 
 
 def _version() -> str:
@@ -118,9 +117,7 @@ def _patch_nvmath(cufft: Cufft, overrides: Overrides) -> None:
         if facts["execution_space"] != "cuda":
             return real_resolver(**facts)
         if facts["operand_package"] != "cupy":
-            raise scope.current().not_simulated(
-                f"nvmath's FFT of a {facts['operand_package']} array"
-            )
+            raise not_simulated(f"nvmath's FFT of a {facts['operand_package']} array")
         return hold
 
     def find(name: str) -> StandIn | None:
@@ -162,7 +159,7 @@ def _patch_cupy() -> None:
 
     def decline(*args: object, **kwargs: object) -> None:
         """CuPy's own path follows, which gives the right shapes but other allocations."""
-        scope.current().not_simulated(f"this FFT through nvmath-python {_version()}")
+        not_simulated(f"this FFT through nvmath-python {_version()}")
 
     def scaling_code(dtype: Any, architecture: object) -> bytes:
         # The scale factor is allocated next. With a cuFFT before 11.3 it never is.

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, final
 
 from pytest_devmem import _native
+from pytest_devmem.card import doubts
 from pytest_devmem.card.captures import Captures, Mode, Work
 from pytest_devmem.card.cards import Card
 from pytest_devmem.card.cupy.reads import Copies
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.card.memory import MEMORY_TYPES
-from pytest_devmem.measure import scope
 
 # These calls and hints change nothing on a simulated card.
 IGNORED = """
@@ -41,7 +42,7 @@ class Facts(dict[str, Any]):
     """What is known of the card. Asking for anything else is not simulated."""
 
     def __missing__(self, key: str) -> Any:
-        raise scope.current().not_simulated(f"the device attribute {key}")
+        raise not_simulated(f"the device attribute {key}")
 
 
 @final
@@ -102,7 +103,7 @@ class CudaRuntime:
     def deviceGetAttribute(self, attrib: int, device: int) -> int:
         self._check(0 <= device < self._gpus, _INVALID_DEVICE)
         if attrib not in self._numbered:
-            raise scope.current().not_simulated(f"deviceGetAttribute({attrib})")
+            raise not_simulated(f"deviceGetAttribute({attrib})")
         return self._numbered[attrib]
 
     def getDeviceProperties(self, device: int) -> Facts:
@@ -199,7 +200,7 @@ class CudaRuntime:
             return self._memory.async_bytes(self._pools.index(pool))
         if attr == api.cudaMemPoolAttrReleaseThreshold or (pool, attr) in self._pool_settings:
             return self._pool_settings.get((pool, attr), 0)
-        raise scope.current().not_simulated(f"memPoolGetAttribute({attr})")
+        raise not_simulated(f"memPoolGetAttribute({attr})")
 
     # Copies
 
@@ -284,8 +285,7 @@ class CudaRuntime:
 
     def eventElapsedTime(self, start: int, end: int) -> float:
         self._obey(self._captures.check_event_read(start) or self._captures.check_event_read(end))
-        current = scope.current()
-        current.meet(current.doubt_here("a device time was read"))
+        doubts.meet("a device time was read")
         return 0.0
 
     def launchHostFunc(self, stream: int, callback: Callable[[int], object], arg: int) -> None:

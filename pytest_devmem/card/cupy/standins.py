@@ -6,7 +6,7 @@ from typing import Any
 
 from pytest_devmem import _native
 from pytest_devmem.backends.cupy.private import aim
-from pytest_devmem.card.refusals import refusal
+from pytest_devmem.card.doubts import unsimulated
 from pytest_devmem.card.workspaces.models import Workspace
 
 StandIn = Callable[..., Any]
@@ -34,7 +34,7 @@ def replace_all(
         is_variable = capsule is not None and "(" not in _native.read_capsule(capsule)[1]
         if is_variable or name in _KEPT or name.startswith(("__", "make_", "_export")):
             continue
-        stand_in = find(name) or refusal(f"{label}.{name}")
+        stand_in = find(name) or unsimulated(f"{label}.{name}")
         if in_c(name):
             aim(module, name, stand_in)
         if name in functions:

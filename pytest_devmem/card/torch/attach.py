@@ -10,8 +10,8 @@ from pytest_devmem.backends.torch import builds
 from pytest_devmem.card import free_memory
 from pytest_devmem.card.captures import Captures
 from pytest_devmem.card.cards import Card
+from pytest_devmem.card.doubts import unsimulated
 from pytest_devmem.card.reads import Reads
-from pytest_devmem.card.refusals import refusal
 from pytest_devmem.card.torch import other_builds
 from pytest_devmem.card.torch.calls import Calls
 from pytest_devmem.errors import Unsupported
@@ -60,7 +60,7 @@ def _attach(calls: Calls, card: Card, total: int, reads: Reads, captures: Captur
     # PyTorch would store the compiler's made-up code, for a later run on a card to load.
     os.environ["USE_PYTORCH_KERNEL_CACHE"] = "0"
     shared, cuda = reads.memory.shared, builds.cuda_release()
-    calls.refuse(_NVIDIA)
+    calls.leave_unsimulated(_NVIDIA)
     calls.keep(_TEXT_AND_VERSIONS)
     _native.add_runtime_stand_ins(shared, total)
     device.install(calls, card, total, shared.gpus, cuda)
@@ -92,4 +92,4 @@ def _replace_nvml(gpus: int) -> None:
     """PyTorch reaches NVML from Python: for a card's sensors, and to count GPUs before any use."""
     cuda: Any = sys.modules["torch.cuda"]
     cuda._device_count_nvml = lambda: gpus
-    cuda._get_pynvml_handler = refusal("NVML")
+    cuda._get_pynvml_handler = unsimulated("NVML")

@@ -7,7 +7,7 @@ from typing import NewType, final
 
 from pytest_devmem import _native
 from pytest_devmem._native import StandInKind
-from pytest_devmem.card.refusals import refuse
+from pytest_devmem.card.doubts import not_simulated
 
 # Marks a parameter as a C int or enum. A plain `int` is a pointer, a size or any other 64 bits.
 Int = NewType("Int", int)
@@ -30,6 +30,11 @@ def _argument_codes(function: Served) -> bytes:
     return b"".join(b"i" if each.annotation is Int else b"p" for each in parameters)
 
 
+def _raise_not_simulated(name: str) -> None:
+    __tracebackhide__ = True
+    raise not_simulated(name)
+
+
 def set_int(address: int, value: int) -> None:
     """Writes a result of 32 bits."""
     ctypes.c_int32.from_address(address).value = value
@@ -44,17 +49,17 @@ def set_word(address: int, value: int) -> None:
 class Calls:
     """Adds rules. `names` holds symbols or fnmatch patterns, and a later rule wins.
 
-    Only `serve`, its variants and `refuse` run Python. They wait for the GIL, so they are not for
-    calls that PyTorch makes under a lock that a thread with the GIL could be waiting for.
+    Only `serve`, its variants and `leave_unsimulated` run Python. They wait for the GIL, so they
+    are not for calls that PyTorch makes under a lock that a thread with the GIL could await.
     """
 
     def __init__(self) -> None:
         self.functions: set[Served] = set()  # all that PyTorch may call
 
-    def refuse(self, names: str) -> None:
+    def leave_unsimulated(self, names: str) -> None:
         """The call fails, and the test is skipped with its name."""
-        _add(names, StandInKind.refuse, function=refuse)
-        self.functions.add(refuse)
+        _add(names, StandInKind.refuse, function=_raise_not_simulated)
+        self.functions.add(_raise_not_simulated)
 
     def keep(self, names: str) -> None:
         """NVIDIA's own function runs."""

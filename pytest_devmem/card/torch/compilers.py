@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, final
 
 from pytest_devmem._native import Role
-from pytest_devmem.card.refusals import refusal, refuse
+from pytest_devmem.card.doubts import not_simulated, unsimulated
 from pytest_devmem.measure.imports import when_imported
 from pytest_devmem.measure.sites import add_source, package_folder
 
@@ -21,14 +21,14 @@ class _Absent:
         __tracebackhide__ = True
         if name.startswith("__"):
             raise AttributeError(name)
-        refuse(f"{self._what}.{name}")
+        raise not_simulated(f"{self._what}.{name}")
 
 
 def _launch(self: object, *args: Any, **kwargs: Any) -> _Absent:
     """A Triton kernel allocates nothing, and like PyTorch's own it computes nothing."""
     __tracebackhide__ = True
     if any(getattr(each, "is_cpu", False) for each in (*args, *kwargs.values())):
-        refuse("a Triton kernel on host memory")
+        raise not_simulated("a Triton kernel on host memory")
     return _Absent("Triton's CompiledKernel")
 
 
@@ -39,7 +39,7 @@ def _patch_launches(jit: Any) -> None:
 
 def _patch_driver(driver: Any) -> None:
     driver.CudaUtils = lambda: _Absent("Triton's driver")
-    driver.CudaDriver.get_empty_cache_for_benchmark = refusal("Triton's autotuning")
+    driver.CudaDriver.get_empty_cache_for_benchmark = unsimulated("Triton's autotuning")
 
 
 def _patch_inductor(scheduler: Any) -> None:
@@ -48,7 +48,7 @@ def _patch_inductor(scheduler: Any) -> None:
 
     def create_host_backend(self: object, device: Any) -> Any:
         if device.type == "cuda":
-            refuse("torch.compile for CUDA tensors")
+            raise not_simulated("torch.compile for CUDA tensors")
         return create_backend(self, device)
 
     scheduler.Scheduler.create_backend = create_host_backend

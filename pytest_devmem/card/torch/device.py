@@ -7,8 +7,8 @@ import sys
 from typing import final
 
 from pytest_devmem.card.cards import Card
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.card.torch.calls import Calls, Int, set_int
-from pytest_devmem.measure import scope
 
 # Each attribute's number in cudaDeviceAttr, and its offset in cudaDeviceProp for CUDA 12 and 13.
 # Where such a field is a size_t, its upper half stays zero.
@@ -80,7 +80,7 @@ def _architecture(card: Card) -> int:
     built = set(map(int, re.findall(r"sm_(\d+)", flags)))
     usable = built.intersection(range(10 * major, 10 * major + minor + 1))
     if not usable:
-        raise scope.current().not_simulated(f"the {card.name}, which this PyTorch has no code for,")
+        raise not_simulated(f"the {card.name}, which this PyTorch has no code for,")
     return max(usable)
 
 
@@ -95,7 +95,7 @@ class _Queries:
 
     def cudaDeviceGetAttribute(self, value: int, attribute: Int) -> None:
         if attribute not in self._numbered:
-            raise scope.current().not_simulated(f"the device attribute {attribute}")
+            raise not_simulated(f"the device attribute {attribute}")
         set_int(value, self._numbered[attribute])
 
     cuDeviceGetAttribute = cudaDeviceGetAttribute

@@ -7,9 +7,9 @@ import ctypes
 import struct
 from typing import final
 
+from pytest_devmem.card import doubts
 from pytest_devmem.card.captures import Captures
 from pytest_devmem.card.torch.calls import Calls, set_int, set_word
-from pytest_devmem.measure import scope
 
 # These only register kernels or describe errors, and need no driver.
 _KEPT = """
@@ -75,8 +75,7 @@ class _Graphs:
 def elapsed_time(milliseconds: int) -> None:
     """No kernel runs, so a time between two events is as unknown as a value."""
     __tracebackhide__ = True
-    current = scope.current()
-    current.meet(current.doubt_here("a device time was read"))
+    doubts.meet("a device time was read")
     ctypes.c_float.from_address(milliseconds).value = 0
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, final
 import numpy
 
 from pytest_devmem.card.cupy.standins import StandIn, ignore
-from pytest_devmem.card.refusals import refusal
+from pytest_devmem.card.doubts import unsimulated
 from pytest_devmem.compute.libraries.c_calls import mangled, raise_deferred, redirect
 from pytest_devmem.compute.libraries.operands import Array, DType, strided, vector
 from pytest_devmem.compute.libraries.runner import Runner
@@ -67,9 +67,9 @@ def serve_cub(cub: Any, runner: Runner) -> None:
         if all(function.serve(cub, f"cub.{name}") for function in functions):
             raise_deferred(cub, name)
         else:
-            setattr(cub, name, refusal(f"cub.{name} of this CuPy version"))
+            setattr(cub, name, unsimulated(f"cub.{name} of this CuPy version"))
     if hasattr(cub, "device_csrmv"):  # CuPy 13 has it, but uses it only before CUDA 11
-        cub.device_csrmv = refusal("cub.device_csrmv")
+        cub.device_csrmv = unsimulated("cub.device_csrmv")
 
 
 def _chunks(length: int, size: int = _CHUNK) -> Iterator[slice]:

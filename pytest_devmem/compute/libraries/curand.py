@@ -11,8 +11,10 @@ from typing import Any, final
 import numpy
 from numpy.random import PCG64, Generator
 
+from pytest_devmem.card import doubts
 from pytest_devmem.card.cupy.standins import StandIn
-from pytest_devmem.compute.libraries.operands import Array, not_simulated, vector
+from pytest_devmem.card.doubts import not_simulated
+from pytest_devmem.compute.libraries.operands import Array, vector
 from pytest_devmem.compute.libraries.runner import Runner
 from pytest_devmem.compute.libraries.wrappers import Handles, Routines
 from pytest_devmem.measure import scope
@@ -33,7 +35,7 @@ def note_draws_by_kernels(random_state: Any) -> None:
     @functools.wraps(advance)
     def note_and_advance(self: object, size: int) -> Any:
         if scope.current().computes:
-            scope.current().note_random_draw()
+            doubts.note_random_draw()
         return advance(self, size)
 
     setattr(random_state, name, note_and_advance)
@@ -132,7 +134,7 @@ class Curand(Routines):
         stream = self._streams[generator]
 
         def work() -> None:
-            scope.current().note_random_draw()
+            doubts.note_random_draw()
             for start in range(0, out.size, _CHUNK):
                 chunk = out[start : start + _CHUNK]
                 chunk[...] = draw(stream.numbers(), chunk.size)

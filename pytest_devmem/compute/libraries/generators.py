@@ -13,14 +13,14 @@ from typing import Any, NamedTuple, final
 import numpy
 from numpy.random import Generator
 
+from pytest_devmem.card import doubts
 from pytest_devmem.card.cupy.standins import StandIn
-from pytest_devmem.card.refusals import refusal
+from pytest_devmem.card.doubts import not_simulated, unsimulated
 from pytest_devmem.compute.device import view
 from pytest_devmem.compute.libraries.c_calls import mangled, raise_deferred, redirect
-from pytest_devmem.compute.libraries.operands import Array, not_simulated, vector
+from pytest_devmem.compute.libraries.operands import Array, vector
 from pytest_devmem.compute.libraries.runner import Runner
 from pytest_devmem.compute.libraries.wrappers import guarded
-from pytest_devmem.measure import scope
 
 
 class _Distribution(NamedTuple):
@@ -83,7 +83,7 @@ def serve_generators(api: Any, bit_generator: Any, runner: Runner) -> None:
         sample = functools.partial(kernels.sample, name)
         found.append(serve(name, [signature], sample, _LAUNCH + "p" * arrays))
     if not all(found):  # each launch first asks for the state
-        bit_generator.state = refusal("default_rng of this CuPy version")
+        bit_generator.state = unsimulated("default_rng of this CuPy version")
 
 
 @final
@@ -148,7 +148,7 @@ class _Kernels:
         seed_and_count = self._state(state)
 
         def work() -> None:
-            scope.current().note_random_draw()
+            doubts.note_random_draw()
             numbers = numpy.random.default_rng([algorithm, *seed_and_count.tolist()])
             seed_and_count[1] += numpy.uint64(1)
             for start in range(0, out.size, _CHUNK):

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy
 from numpy.typing import DTypeLike, NDArray
 
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.compute.device import view
-from pytest_devmem.measure import scope
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = numpy.dtype[Any]
@@ -33,11 +33,6 @@ TRANSPOSE, CONJUGATE_TRANSPOSE = 1, 2  # of both cublasOperation_t and cusparseO
 
 class BadOperand(RuntimeError):
     """A library call was given sizes, addresses or indices that a card would fail on."""
-
-
-def not_simulated(call: str) -> Exception:
-    """Notes that `call` is not served, and gives the exception to raise in its place."""
-    return scope.current().not_simulated(call)
 
 
 def cuda_dtype(code: int) -> DType:

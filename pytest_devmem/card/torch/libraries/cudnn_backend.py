@@ -10,11 +10,11 @@ import threading
 from typing import final
 
 from pytest_devmem.card.cards import Card
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.card.torch import runtime
 from pytest_devmem.card.torch.calls import Calls, Int, set_int, set_word
 from pytest_devmem.card.torch.libraries import sizes
 from pytest_devmem.card.torch.libraries.cudnn_graphs import Descriptor, Engine, choose_engine
-from pytest_devmem.measure import scope
 
 # cudnnBackendAttributeType_t
 _DATA_TYPE, _INT64, _MODE, _DESCRIPTOR = 1, 3, 8, 15
@@ -115,12 +115,12 @@ class _Backend:
         elif name == _SHARED_MEMORY:
             set_int(target, 0)
         else:
-            raise scope.current().not_simulated(f"attribute {name} of cudnnBackendGetAttribute")
+            raise not_simulated(f"attribute {name} of cudnnBackendGetAttribute")
 
 
 def _engine(descriptor: Descriptor) -> Engine:
     if descriptor.engine is None:
-        raise scope.current().not_simulated("a cuDNN engine that its heuristics did not choose")
+        raise not_simulated("a cuDNN engine that its heuristics did not choose")
     return descriptor.engine
 
 

@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple, final
 
 from pytest_devmem.card.cards import Card
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.card.workspaces import cudnn
 from pytest_devmem.card.workspaces.models import Workspace
-from pytest_devmem.measure import scope
 
 ITEM_SIZES = {0: 4, 1: 8, 2: 2, 3: 1, 4: 4, 6: 1, 9: 2}  # by cudnnDataType_t
 _FLOAT, _DOUBLE = 0, 1
@@ -65,13 +65,13 @@ def choose_engine(graph: Descriptor, card: Card, fallback: bool) -> Engine:
         return _convolution([first.link(name) for name in names], card, fallback)
     linked = [link for each in operations for links in each.links.values() for link in links]
     if any(_RAGGED_OFFSETS in tensor.links for tensor in linked):
-        raise scope.current().not_simulated("cuDNN's attention over sequences of several lengths")
+        raise not_simulated("cuDNN's attention over sequences of several lengths")
     if fused := [each for each in operations if each.kind == _ATTENTION]:
         queries, keys, values = (fused[0].link(name).shape for name in (_QUERIES, _KEYS, _VALUES))
         return Engine(cudnn.attention(_attention(queries, keys[1], keys[2], values[3])))
     products = [each for each in operations if each.kind == _MATMUL]
     if len(products) not in (2, 5):
-        raise scope.current().not_simulated("a cuDNN graph that is not a convolution or attention")
+        raise not_simulated("a cuDNN graph that is not a convolution or attention")
     return _composite_attention(products)
 
 

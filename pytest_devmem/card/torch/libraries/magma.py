@@ -8,5 +8,5 @@ _BATCHED = "magma_?getrf_batched magma_?getrf_nopiv_batched magma_?[gp][eo]trs_b
 
 def install(calls: Calls) -> None:
     """Adds the rules for the routines that PyTorch calls."""
-    calls.refuse("magma_?*_gpu magma_?*_batched magma_?geev")
+    calls.leave_unsimulated("magma_?*_gpu magma_?*_batched magma_?geev")
     calls.succeed(_BATCHED)

@@ -4,6 +4,7 @@ from typing import NamedTuple, final
 
 import numpy
 
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.compute.libraries.lapack import LOWER
 from pytest_devmem.compute.libraries.operands import (
     Array,
@@ -11,7 +12,6 @@ from pytest_devmem.compute.libraries.operands import (
     cuda_dtype,
     matrices,
     matrix,
-    not_simulated,
     operate,
     stored_shape,
     update,

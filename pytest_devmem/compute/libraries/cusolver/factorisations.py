@@ -8,13 +8,13 @@ from typing import final
 import numpy
 
 from pytest_devmem.card.cupy.standins import StandIn
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.compute.libraries import lapack
 from pytest_devmem.compute.libraries.operands import (
     Array,
     BadOperand,
     DType,
     matrix,
-    not_simulated,
     vector,
 )
 from pytest_devmem.compute.libraries.wrappers import PREFIXES, Routines

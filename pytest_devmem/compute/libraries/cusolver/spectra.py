@@ -8,6 +8,7 @@ from typing import final
 
 import numpy
 
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.compute.libraries import lapack
 from pytest_devmem.compute.libraries.operands import (
     CONJUGATE_TRANSPOSE,
@@ -16,7 +17,6 @@ from pytest_devmem.compute.libraries.operands import (
     cuda_dtype,
     matrices,
     matrix,
-    not_simulated,
     operate,
     real_dtype,
     strided,

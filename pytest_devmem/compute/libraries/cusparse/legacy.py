@@ -4,6 +4,7 @@ from typing import Any, final
 
 import numpy
 
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.compute.libraries.cusparse.matrices import (
     INDEX,
     SparseMatrix,
@@ -18,7 +19,6 @@ from pytest_devmem.compute.libraries.operands import (
     DType,
     cuda_dtype,
     matrix,
-    not_simulated,
     vector,
 )
 from pytest_devmem.compute.libraries.wrappers import Routines

@@ -5,11 +5,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy
 
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.compute.libraries.operands import (
     Array,
     BadOperand,
     DType,
-    not_simulated,
     vector,
 )
 

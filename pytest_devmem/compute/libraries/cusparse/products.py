@@ -7,6 +7,7 @@ import numpy
 
 from pytest_devmem.card.cupy.libraries import sparse_query
 from pytest_devmem.card.cupy.standins import expect
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.card.workspaces import models
 from pytest_devmem.compute.device import LeftOut
 from pytest_devmem.compute.libraries.cusparse.descriptors import Descriptors
@@ -20,7 +21,6 @@ from pytest_devmem.compute.libraries.operands import (
     Array,
     BadOperand,
     cuda_dtype,
-    not_simulated,
     wide_dtype,
 )
 from pytest_devmem.compute.libraries.runner import Runner

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy
 
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.compute.libraries.operands import (
     Array,
     BadOperand,
     DType,
-    not_simulated,
     strided,
 )
 

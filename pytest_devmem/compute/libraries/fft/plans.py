@@ -11,12 +11,12 @@ from pytest_devmem.card.cupy.cufft import CALLBACKS
 from pytest_devmem.card.cupy.libraries import Symbol
 from pytest_devmem.card.cupy.nvmath import SCALING_CODE
 from pytest_devmem.card.cupy.standins import StandIn
+from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.compute.libraries.c_calls import deferring
 from pytest_devmem.compute.libraries.fft.callbacks import Callback, is_store, keep_source
 from pytest_devmem.compute.libraries.fft.layouts import Layout, Side, store
 from pytest_devmem.compute.libraries.operands import (
     BadOperand,
-    not_simulated,
     real_dtype,
     vector,
 )

@@ -13,7 +13,6 @@ import pytest_devmem
 from pytest_devmem import reports
 from pytest_devmem.baseline import file as baseline
 from pytest_devmem.model.tolerance import Tolerance
-from pytest_devmem.plugin import hookspecs, markers
 from pytest_devmem.plugin.options import OPTIONS
 from pytest_devmem.reports import diff, html, json_report, terminal
 
@@ -24,6 +23,15 @@ External ExternalBlock Location Overwrite Settings Site Unmeasured Unseen Usage"
 FLAGS = """report json html profile max_peak device allocator require_gpu advise debug dry_run gpu
 gpu_memory gpus trust_estimates save compare baseline tolerance spread_gpus markdown prune strict_compare
 emulate emulate_limit skip_frames op_hooks"""
+MARKERS = """
+max_peak(limit, device=None, *, at_least=None, op=None, include_setup=False)
+max_leak(limit, device=None, *, include_setup=False)
+max_allocations(limit, device=None, *, at_least=None, include_setup=False)
+max_transfer(limit, device=None, *, at_least=None, include_setup=False)
+devmem_debug(*modes)
+devmem_trust_estimates(trust=True)
+devmem_emulate(False)
+"""
 MEMBERS = {
     "Measurement": """allocations assumptions basis blank device devices doubt judged label leaks on
         peak peak_high peak_low retained sites total unmeasured usages""",
@@ -66,21 +74,14 @@ Profile.to_op_metrics_db(self)
 """
 
 
-def test_names_flags_markers_and_hooks():
+def test_names_flags_markers_and_hooks(pytestconfig):
     assert set(pytest_devmem.__all__) == set(NAMES.split())
     assert all(getattr(pytest_devmem, name) for name in NAMES.split())
     assert {option.name for option in OPTIONS} == set(FLAGS.split())
-    assert markers._KEYWORDS == {
-        "max_peak": ("limit", "device", "at_least", "op", "include_setup"),
-        "max_leak": ("limit", "device", "include_setup"),
-        "max_allocations": ("limit", "device", "at_least", "include_setup"),
-        "max_transfer": ("limit", "device", "at_least", "include_setup"),
-    }
-    assert list(inspect.signature(hookspecs.pytest_devmem_measured).parameters) == [
-        "item",
-        "measurement",
-    ]
-    assert not inspect.signature(hookspecs.pytest_devmem_backends).parameters
+    markers = {line.partition(": ")[0] for line in pytestconfig.getini("markers")}
+    assert markers >= set(MARKERS.strip().splitlines())
+    assert pytestconfig.hook.pytest_devmem_measured.spec.argnames == ("item", "measurement")
+    assert pytestconfig.hook.pytest_devmem_backends.spec.argnames == ()
 
 
 @pytest.mark.parametrize("line", SIGNATURES.strip().splitlines())

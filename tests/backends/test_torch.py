@@ -81,16 +81,17 @@ def test_cpu_tensors(run, monkeypatch):
             assert not [file for file in seen if "pytest_devmem" in file]
 
         @pytest.mark.max_peak(1000)
-        def test_failed_thread():
+        def test_failed_thread():  # says: exceeds max_peak
             thread = threading.Thread(target=torch.ones, args=[1000])
             thread.start(), thread.join()
 
         KEPT = []
         @pytest.mark.max_leak(0)
-        def test_failed_leak(): KEPT.append(torch.ones(9))
+        def test_failed_leak(): KEPT.append(torch.ones(9))  # says: exceeds max_leak
 
         @pytest.mark.max_peak("1 GiB", device=torch.device("cuda", 0))
-        def test_skipped_no_gpu(): assert torch.cuda.max_memory_allocated() == 0
+        def test_skipped_no_gpu():  # says: GPU:0
+            assert torch.cuda.max_memory_allocated() == 0
     """
     result = run(source)
     result.assert_named_outcomes()

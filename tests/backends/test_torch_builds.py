@@ -18,7 +18,7 @@ from pytest_devmem.backends.torch import builds
         ("2.14.1", "14.0", "PyTorch 2.14.1 is not supported"),
     ],
 )
-def test_the_reason_for_fake_tensors(tmp_path, monkeypatch, request, version, cuda, reason):
+def test_why_a_build_is_not_simulated(tmp_path, monkeypatch, request, version, cuda, reason):
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch" / "__init__.py").write_text("raise ImportError")
     (tmp_path / "torch" / "version.py").write_text(

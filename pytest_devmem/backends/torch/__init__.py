@@ -8,11 +8,13 @@ from typing import Any, final
 from pytest_devmem import _native
 from pytest_devmem._native import Role
 from pytest_devmem.backends.torch import builds
-from pytest_devmem.measure import runtime
+from pytest_devmem.measure import op_hooks, runtime, scope
 from pytest_devmem.measure.backend import Backend
 from pytest_devmem.measure.sites import add_source, package_folder
 from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
+
+_BUDGET_KINDS = ("max_peak", "max_leak", "max_allocations", "max_transfer", "no_growth", "op")
 
 
 @final
@@ -29,14 +31,14 @@ class TorchBackend(Backend):
         add_source(package_folder("torch"), Role.skipped)
         self._host_unseen = host.track()
         hooks.install()
+        self._hooks = hooks
         purposes.install()
         self._address_of = private.storage_address
         self._cuda: cuda.Observer | None = None
+        self._gpus_out_of_reach = 0  # simulated ones, which this build cannot use
         if (cards := runtime.current().cards) and builds.why_not_traced():
-            from pytest_devmem.backends.torch import fake
-
-            fake.simulate(cards)
-        elif self._torch.version.cuda:
+            self._gpus_out_of_reach = cards.number
+        elif builds.cuda_release():
             self._cuda = cuda.Observer()
 
     def gpus(self) -> list[str]:
@@ -48,8 +50,28 @@ class TorchBackend(Backend):
 
     def watch(self) -> Callable[[], Iterable[Unseen]]:
         _native.set_stepping(False)  # No hook tells us of a step that raised an exception.
-        on_gpus = self._cuda.watch() if self._cuda else list
+        on_gpus = self._cuda.watch() if self._cuda else self._watch_without_cuda()
         return lambda: [*self._host_unseen, *on_gpus()]
+
+    def _watch_without_cuda(self) -> Callable[[], list[Unseen]]:
+        """Tensors that kept to the CPU may have done so only for want of a CUDA build.
+
+        A budget that names a GPU then measures nothing. Each kind of budget is listed, so that
+        the host's budgets and the baseline are judged as ever.
+        """
+        tensors_before = self._hooks.tensors_seen
+
+        def unseen() -> list[Unseen]:
+            may_have_run = self._hooks.tensors_seen > tensors_before or not op_hooks.enabled()
+            current = scope.current()
+            is_skipped = current.doubt and not current.trusted
+            if not may_have_run or is_skipped or _native.touched() > 1:
+                return []
+            reason = f"nothing ran on a GPU, and {builds.advice()}"
+            gpus = NAMES[1 : self._gpus_out_of_reach + 1]
+            return [Unseen(gpu, reason, kind) for gpu in gpus for kind in _BUDGET_KINDS]
+
+        return unseen if self._gpus_out_of_reach else list
 
     def address_of(self, candidate: Any) -> int | None:
         return self._address_of(candidate) or None

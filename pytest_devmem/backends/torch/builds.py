@@ -6,9 +6,9 @@ import re
 from pytest_devmem.measure.imports import version_source
 
 _OLDEST, _NEWEST = "2.11", "2.14"
-_CUDA_MAJORS = (12, 13)
+CUDA_MAJORS = (12, 13)
 
-fakes_used = False  # whether this process has made a fake CUDA tensor
+fakes_used = False
 
 
 @functools.cache
@@ -27,12 +27,12 @@ def cuda_release() -> tuple[int, ...]:
 
 
 def why_not_traced() -> str | None:
-    """Why this build gets fake tensors, or None if it runs on the simulated card."""
+    """Why this build's CUDA tensors cannot be measured or simulated, or None if they can."""
     version = _field("__version__") or "of an unknown version"
     supported = _release(_OLDEST) <= _release(version) <= _release(_NEWEST)
     if not cuda_release():
         return f"PyTorch {version} is no CUDA build"
-    if not supported or cuda_release()[0] not in _CUDA_MAJORS:
+    if not supported or cuda_release()[0] not in CUDA_MAJORS:
         return (
             f"PyTorch {version} is not supported ({_OLDEST} to {_NEWEST} are, for CUDA 12 and 13)"
         )
@@ -40,8 +40,8 @@ def why_not_traced() -> str | None:
 
 
 def advice() -> str:
-    """What to tell a user whose run had fake tensors."""
+    """What to tell a user who needs CUDA from a build that cannot be simulated."""
     return (
-        f"{why_not_traced()}, so its CUDA tensors are fakes, and their figures rough. For exact "
-        f"ones, install a CUDA build, which needs no GPU: pip install 'torch=={_NEWEST}.*'"
+        f"{why_not_traced()}. Install a supported CUDA build, which needs no GPU: "
+        f"pip install 'torch=={_NEWEST}.*'"
     )

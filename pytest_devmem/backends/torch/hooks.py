@@ -26,6 +26,8 @@ _PRIVATE = tuple(
 )
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
+tensors_seen = 0  # how many operands and results of ops have been described so far
+
 
 @functools.cache
 def _kind(dtype: Any) -> str:
@@ -36,14 +38,12 @@ def _kind(dtype: Any) -> str:
 
 @never_compiled
 def _describe(tensor: Any) -> tuple[int, int, str, int, tuple[int, ...]] | None:
+    global tensors_seen
+    tensors_seen += 1
     with torch._C.DisableTorchFunction():
-        simulated = getattr(tensor, "_devmem_gpu", None)
-        if simulated is not None:
-            address, device = 0, simulated + 1
-        elif type(tensor) in _PLAIN and not tensor.is_meta:
-            address, device = data_address(tensor), tensor.get_device() + 1
-        else:
+        if type(tensor) not in _PLAIN or tensor.is_meta:
             return None
+        address, device = data_address(tensor), tensor.get_device() + 1
         if type(tensor) is torch.nn.Parameter:  # It may belong to no module.
             _native.set_purpose(address, Purpose.parameters)
         dtype = tensor.dtype

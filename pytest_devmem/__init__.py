@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from pytest_devmem._native import AddressSpace as AddressSpace
     from pytest_devmem._native import BFCAllocator as BFCAllocator
     from pytest_devmem.api.facade import Devmem as Devmem
-    from pytest_devmem.api.stats import get_memory_info as get_memory_info
-    from pytest_devmem.api.stats import reset_memory_stats as reset_memory_stats
+    from pytest_devmem.api.facade import get_memory_info as get_memory_info
+    from pytest_devmem.api.facade import reset_memory_stats as reset_memory_stats
     from pytest_devmem.errors import BudgetExceeded as BudgetExceeded
     from pytest_devmem.errors import DevmemWarning as DevmemWarning
     from pytest_devmem.errors import NotSimulated as NotSimulated
@@ -55,9 +55,9 @@ _HOMES = {
     "Unmeasured": "errors",
     "Unseen": "model.caveats",
     "Usage": "model.measurement",
-    "get_memory_info": "api.stats",
+    "get_memory_info": "api.facade",
     "parse_size": "model.sizes",
-    "reset_memory_stats": "api.stats",
+    "reset_memory_stats": "api.facade",
     "track_block": "measure.backend",
 }
 __all__ = list(_HOMES)

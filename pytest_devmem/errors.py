@@ -1,5 +1,6 @@
 """The exceptions and warnings that users see."""
 
+import importlib
 from collections.abc import Callable
 
 
@@ -61,6 +62,15 @@ class FileRefused(ValueError):
 
 class DevmemWarning(UserWarning):
     """A budget held, but may not be checking what its author meant."""
+
+
+def why_no_native_module() -> ImportError | None:
+    """The error in loading the compiled module, without which nothing can be measured."""
+    try:
+        importlib.import_module("pytest_devmem._native")
+    except ImportError as error:
+        return error
+    return None
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

@@ -1,21 +1,45 @@
 """The object behind the `devmem` fixture. It also works on its own, outside pytest."""
 
 import contextlib
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, final
 
-from pytest_devmem.api import fitting, repeated_calls, stats
+from pytest_devmem import _native
+from pytest_devmem.api import fitting, growth
+from pytest_devmem.api.check import Policy
 from pytest_devmem.api.handles import ProfileHandle, WindowHandle
-from pytest_devmem.api.settling import Policy
 from pytest_devmem.backends import ensure_tracking
 from pytest_devmem.measure import runtime, scope
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.measure.sites import here
-from pytest_devmem.model.budgets import Budget, make_budget
-from pytest_devmem.model.devices import parse_device
+from pytest_devmem.model.budgets import Budget, Verdict, make_budget
+from pytest_devmem.model.devices import NAMES, parse_device
 from pytest_devmem.model.sizes import parse_count, parse_size
 from pytest_devmem.profiler.regions import region
+
+
+def _number(device: object) -> int:
+    ensure_tracking()
+    return NAMES.index(registry.find_device(device))
+
+
+def get_memory_info(device: object) -> dict[str, int]:
+    """`current`, `peak`, `num_allocs` and `largest_alloc_size` of one device.
+
+    They cover all tracked blocks, fixtures included, since tracking began or the last reset.
+    Raises ValueError if there is no such device, or several that match.
+    """
+    return _native.memory_info(_number(device))._asdict()
+
+
+def reset_memory_stats(device: object) -> None:
+    """Sets `peak` to `current`, and `num_allocs` and `largest_alloc_size` to 0.
+
+    It changes only what `get_memory_info` gives, and never a window or a budget.
+    """
+    _native.reset_stats(_number(device))
 
 
 @final
@@ -35,8 +59,8 @@ class Devmem:
         ensure_tracking()
         self._policy = _policy or Policy()
 
-    get_memory_info = staticmethod(stats.get_memory_info)
-    reset_memory_stats = staticmethod(stats.reset_memory_stats)
+    get_memory_info = staticmethod(get_memory_info)
+    reset_memory_stats = staticmethod(reset_memory_stats)
 
     @property
     def dry_run(self) -> bool:
@@ -105,6 +129,14 @@ class Devmem:
         self._policy.require(name)
         return name
 
+    def _check(self, run: Callable[[str | None], list[Verdict]], device: object) -> None:
+        """Runs a growth check, whose windows all count as one block."""
+        __tracebackhide__ = True
+        with scope.joined() as current:
+            verdicts = run(self._device(device))
+            current.windows.append(verdicts[0].measurement)
+            self._policy.settle(current, verdicts, here())
+
     def assert_no_growth(
         self, fn: Callable[[], object], repeats: int = 5, *, device: object = None
     ) -> None:
@@ -112,10 +144,7 @@ class Devmem:
         __tracebackhide__ = True
         if parse_count(repeats) < 1:
             raise ValueError("repeats must be at least 1")
-        with scope.joined() as current:
-            verdicts = repeated_calls.no_growth(fn, repeats, self._device(device))
-            current.windows.append(verdicts[0].measurement)
-            self._policy.settle(current, verdicts, here())
+        self._check(functools.partial(growth.no_growth, self._policy, fn, repeats), device)
 
     def assert_scaling(
         self,
@@ -132,12 +161,8 @@ class Devmem:
         "n log n", "n^2" and the like. `tolerance` is allowed on top of the exponent.
         """
         __tracebackhide__ = True
-        with scope.joined() as current:
-            verdicts = repeated_calls.growth_law(
-                fn, sizes, at_most, tolerance, self._device(device)
-            )
-            current.windows.append(verdicts[0].measurement)
-            self._policy.settle(current, verdicts, here())
+        run = functools.partial(growth.growth_law, self._policy, fn, sizes, at_most, tolerance)
+        self._check(run, device)
 
     def largest_fit(
         self,
@@ -156,18 +181,16 @@ class Devmem:
         """
         __tracebackhide__ = True
         top = None if high is None else parse_count(high)
-        return fitting.largest_fit(
-            fn, parse_size(within), parse_count(low), top, self._device(device)
-        )
+        budget = Budget("max_peak", parse_size(within))
+        trials = fitting.Trials(self._policy, fn, budget, self._device(device))
+        return fitting.largest_fit(trials, parse_count(low), top)
 
     @contextlib.contextmanager
     def assume_values(self, *values: object) -> Iterator[None]:
         """In a dry run, answers the block's next scalar reads in turn. Otherwise does nothing."""
         for value in values:
-            if not isinstance(value, numbers.Number) and type(value).__name__ not in (
-                "bool",
-                "bool_",
-            ):
+            is_numpys_boolean = type(value).__name__ in ("bool", "bool_")
+            if not (isinstance(value, numbers.Number) or is_numpys_boolean):
                 raise TypeError(f"assume_values takes numbers, not {value!r}")
         # The list is changed in place, since a block's scope shares it with the one around it.
         answers = scope.current().assumed

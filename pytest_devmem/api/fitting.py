@@ -1,15 +1,16 @@
 """The search for the largest n for which a function stays within a size."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, final
 
-from pytest_devmem.api.repeated_calls import measured
+from pytest_devmem.api.check import Policy
+from pytest_devmem.api.growth import checked_call
 from pytest_devmem.errors import Undecided, Unmeasured, is_out_of_memory
 from pytest_devmem.judge import messages
-from pytest_devmem.judge.budgets import judge_each
 from pytest_devmem.measure import scope
-from pytest_devmem.model.budgets import Budget
+from pytest_devmem.measure.sites import here
+from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.sizes import format_size
 
 _HIGHEST = 2**48
@@ -32,17 +33,22 @@ class _Trial(NamedTuple):
     why_not: str = ""
     unbounded: bool = False  # No n can be shown to fit, so `why_not` is the reason to give up.
     doubted: bool = False  # Not even the estimate means anything.
+    verdicts: Sequence[Verdict] = ()
 
 
 @final
-class _Trials:
+class Trials:
     """Runs the function at most once for each n."""
 
-    def __init__(self, fn: Callable[[int], object], within: int, device: str | None) -> None:
-        self._fn, self._within, self._device = fn, within, device
+    def __init__(
+        self, policy: Policy, fn: Callable[[int], object], budget: Budget, device: str | None
+    ) -> None:
+        self.policy, self._fn, self._budget, self._device = policy, fn, budget, device
+        self.within = budget.limit or 0
         self.results: dict[int, _Trial] = {}
 
     def surely(self, n: int) -> bool:
+        """Whether the budget holds at `n` on any card. It ends the search if no bound is known."""
         __tracebackhide__ = True
         trial = self._at(n)
         if trial.unbounded:
@@ -50,6 +56,7 @@ class _Trials:
         return trial.surely
 
     def likely(self, n: int) -> bool:
+        """Whether the budget holds at `n` if every estimate is right."""
         try:
             return self._at(n).likely
         except Exception:  # It goes past the certain answer, to sizes that `fn` may refuse.
@@ -72,22 +79,22 @@ class _Trials:
     def _run(self, n: int) -> _Trial:
         __tracebackhide__ = True
         try:
-            measurement = measured(self._fn, n, self._device)
+            check = checked_call(self.policy, self._fn, n, self._budget, self._device)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             why = f"it runs out of memory: {str(error).splitlines()[:1]}"
         else:
-            verdicts = judge_each(Budget("max_peak", self._within), measurement)
+            verdicts, measurement = check.close(), check.measurement
             if unmeasured := [verdict for verdict in verdicts if verdict.unmeasured]:
                 raise Unmeasured(messages.failure(unmeasured[0]))
-            likely = all(verdict.figure.value <= self._within for verdict in verdicts)
+            likely = all(verdict.figure.value <= self.within for verdict in verdicts)
             misses = [verdict for verdict in verdicts if verdict.outcome != "held"]
             if any(v.outcome == "undecided" and v.figure.high is None for v in misses):
                 reason = messages.skip_reason(verdicts, measurement.doubt)
                 return _Trial(False, likely, reason, True, measurement.doubt is not None)
             why = f"it peaks at {messages.describe_range(misses[0].figure)}" if misses else ""
-            return _Trial(not misses, likely, why)
+            return _Trial(not misses, likely, why, verdicts=verdicts)
         gc.collect()  # the error's frames held the arrays
         return _Trial(False, False, why)
 
@@ -118,13 +125,11 @@ def _by_estimates(likely: int | None) -> str:
     return "" if likely is None else f"; by the estimates, the likely answer is n={likely:,}"
 
 
-def largest_fit(
-    fn: Callable[[int], object], within: int, low: int, high: int | None, device: str | None
-) -> Fit:
+def largest_fit(trials: Trials, low: int, high: int | None) -> Fit:
+    """The search behind `Devmem.largest_fit`."""
     __tracebackhide__ = True
     if high is not None and high < low:
         raise ValueError(f"high ({high}) is below low ({low})")
-    trials = _Trials(fn, within, device)
     try:
         certain, unbounded = _search(trials.surely, low, high), None
     except _NoBound as stop:
@@ -140,7 +145,8 @@ def largest_fit(
         raise undecided
     if certain is None:
         why = f"{trials.results[low].why_not}{_by_estimates(likely)}"
-        raise ValueError(f"even n={low:,} does not fit within {format_size(within)}: {why}")
+        raise ValueError(f"even n={low:,} does not fit within {format_size(trials.within)}: {why}")
+    trials.policy.caution(trials.results[certain].verdicts, here())
     fit = Fit(certain)
     fit.likely = max(certain, likely or 0)
     return fit

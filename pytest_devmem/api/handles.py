@@ -4,28 +4,17 @@ import operator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeVar, final
 
-from pytest_devmem.api.settling import Policy
+from pytest_devmem.api.check import Check, Policy, start_profile
 from pytest_devmem.judge.budgets import judge_each
 from pytest_devmem.measure import scope
-from pytest_devmem.measure.explain.blame import blame
-from pytest_devmem.measure.explain.cycles import no_collection
 from pytest_devmem.measure.sites import here
-from pytest_devmem.measure.window import Window
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.measurement import Measurement, Usage
 
 if TYPE_CHECKING:
     from pytest_devmem.profiler.profile import Profile
-    from pytest_devmem.profiler.session import DeviceProfilerSession
 
 Result = TypeVar("Result")
-
-
-def start_profile(**options: Any) -> "DeviceProfilerSession":
-    # The profiler and its analyses are a third of the package, and most runs never need them.
-    from pytest_devmem.profiler.session import DeviceProfilerSession
-
-    return DeviceProfilerSession.create(**options)
 
 
 class _Handle(Generic[Result]):
@@ -33,6 +22,7 @@ class _Handle(Generic[Result]):
 
     @property
     def result(self) -> Result:
+        """The block's figures. Raises RuntimeError while the block still runs."""
         if self._result is None:
             raise RuntimeError("the block has not ended yet: read its figures after the `with`")
         return self._result
@@ -50,11 +40,11 @@ class WindowHandle(_Handle[Measurement]):
     def __init__(
         self, policy: Policy, label: str | None, device: str | None, budget: Budget | None = None
     ) -> None:
-        self._policy, self._budget, self._where = policy, budget, here()
+        self._policy, self._where = policy, here()
+        self._budgets = [budget] if budget and not budget.opts_out else []
         self._label = str(self._where) if label is None else str(label)
         self._device = device or policy.device
-        self._window: Window | None = None
-        self._session: DeviceProfilerSession | None = None
+        self._check: Check | None = None  # while the block runs
         self._made_in = scope.current()
         if budget and policy.in_test:
             self._made_in.unentered[self] = self._where
@@ -72,62 +62,52 @@ class WindowHandle(_Handle[Measurement]):
 
     def __enter__(self) -> "WindowHandle":
         __tracebackhide__ = True
-        if self._window:
+        if self._check:
             raise RuntimeError("this window is already open; make a new one to nest")
         self._made_in.unentered.pop(self, None)
         self._policy.require(self._device)
-        self._result, budget = None, self._budget
-        process = bool(budget and budget.may_bound_the_host)
-        self._window = Window(self._label, stacks=True, process=process)
-        if budget and not budget.opts_out:
-            self._window.scope.open_budgets.append(self)
-        if self._policy.advise and budget and budget.kind == "max_peak":
-            self._session = start_profile(device_timing=False)
+        self._result = None
+        self._check = check = Check(self._policy, self._label, self._budgets, self._device)
+        if self._budgets:
+            check.window.scope.open_budgets.append(self)
+        if self._policy.advise and any(budget.kind == "max_peak" for budget in self._budgets):
+            check.start_profile()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         __tracebackhide__ = True
-        if window := self._window:  # Otherwise its test has ended, and has abandoned it.
-            verdicts = self._close(window, clean=error is None)
-            self._policy.settle(window.scope, verdicts, self._where, raising=error is not None)
+        if check := self._check:  # Otherwise its test has ended, and has abandoned it.
+            raising = error is not None
+            verdicts = self._close(check, raised=raising)
+            self._policy.settle(check.window.scope, verdicts, self._where, raising=raising)
 
-    @no_collection()
-    def _close(self, window: Window, *, clean: bool) -> list[Verdict]:
-        session, self._session, self._window, budget = self._session, None, None, self._budget
-        if self in window.scope.open_budgets:
-            window.scope.open_budgets.remove(self)
-        profile = session.collect_data() if session else None
-        is_leak = budget is not None and budget.kind == "max_leak"
-        result = self._result = window.close(self._device, leaks=is_leak and clean)
-        window.scope.windows.append(result)
-        # An exception's traceback keeps everything alive, so leaks cannot be judged then.
-        if budget is None or budget.opts_out or (is_leak and not clean):
-            return []
-        verdicts = blame(judge_each(budget, result), window)
-        return [self._policy.with_advice(verdict, profile) for verdict in verdicts]
+    def _close(self, check: Check, *, raised: bool) -> list[Verdict]:
+        self._check, owner = None, check.window.scope
+        if self._budgets:
+            owner.open_budgets.remove(self)
+        verdicts = check.close(raised=raised)
+        self._result = check.measurement
+        owner.windows.append(check.measurement)
+        return verdicts
 
     def already_breached(self) -> bool:
-        """True if the block is over its limit, though it has not ended. Only a leak can shrink."""
-        if not self._window or not self._budget or self._budget.kind == "max_leak":
-            return False
-        so_far = self._window.snapshot(self._device)
-        return any(verdict.over_limit for verdict in judge_each(self._budget, so_far))
+        """True if the block is over its limit, though it has not ended."""
+        return self._check is not None and self._check.breached()
 
     def abandon(self) -> list[Verdict]:
         """Ends a block that its test never left. Its budget cannot pass."""
-        window, budget = self._window, self._budget
-        if window is None or budget is None:
+        if (check := self._check) is None:
             return []
         never_left = f"the block at {self._where} was entered and never left"
         verdicts = [
             verdict._replace(advice=never_left)
             if verdict.over_limit
             else verdict._replace(outcome="undecided", unmeasured=never_left)
-            for verdict in self._close(window, clean=False) or judge_each(budget, self.result)
+            for verdict in self._close(check, raised=True) or judge_each(self._budgets, self.result)
         ]
-        window.scope.verdicts += verdicts
+        check.window.scope.verdicts += verdicts
         return verdicts
 
 

@@ -1,5 +1,7 @@
 """Which figure a budget is about, and its verdict."""
 
+from collections.abc import Sequence
+
 from pytest_devmem.judge import guesses
 from pytest_devmem.judge.decision import decide
 from pytest_devmem.model.budgets import Budget, Verdict
@@ -82,5 +84,15 @@ def judge(
     return explained(heed_unseen(verdict))
 
 
-def judge_each(budget: Budget, measurement: Measurement) -> list[Verdict]:
-    return [judge(budget, measurement, device) for device in devices_of(budget, measurement)]
+def applying(budgets: Sequence[Budget], measurement: Measurement) -> list[tuple[Budget, str]]:
+    """Each budget with each device that it bounds. Of two alike on a device, the first counts."""
+    chosen: dict[tuple[str, str | None, str], Budget] = {}
+    for budget in budgets:
+        for device in devices_of(budget, measurement):
+            chosen.setdefault((budget.kind, budget.op, device), budget)
+    return [(budget, device) for (_, _, device), budget in chosen.items() if not budget.opts_out]
+
+
+def judge_each(budgets: Sequence[Budget], measurement: Measurement) -> list[Verdict]:
+    """A verdict for each budget and device that `applying` gives."""
+    return [judge(budget, measurement, device) for budget, device in applying(budgets, measurement)]

@@ -13,8 +13,7 @@ _NOTABLE_SHARE = 0.1
 
 def peak_too_high(verdict: Verdict) -> bool:
     """True if the window's whole peak is over its limit."""
-    budget = verdict.budget
-    return verdict.over_limit and budget.kind in ("max_peak", "baseline") and not budget.op
+    return verdict.over_limit and verdict.budget.bounds_the_peak
 
 
 def with_causes(verdict: Verdict, usage: Usage | None = None) -> Verdict:

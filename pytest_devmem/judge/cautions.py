@@ -15,7 +15,10 @@ _RESIDENT_NOISE = 16 << 20
 def saw_nothing(verdict: Verdict) -> str | None:
     """A budget that saw nothing is probably looking at the wrong thing."""
     budget, measurement = verdict.budget, verdict.measurement
-    if not budget.limit or verdict.outcome != "held" or budget.kind == "max_leak":
+    # Elsewhere a limit of 0 asks for no allocation. A law's limit is 0 only if none was seen.
+    expects_memory = budget.kind == "scaling" or (budget.limit and budget.kind != "max_leak")
+    written_for_it = not budget.suite_wide and budget.kind != "baseline"
+    if verdict.outcome != "held" or not (expects_memory and written_for_it):
         return None
     usages = [measurement.on(device) for device in devices_of(budget, measurement)]
     names = sorted({op.name for usage in usages for op in usage.ops})
@@ -49,7 +52,7 @@ def missed_the_host(verdict: Verdict) -> str | None:
 def missed_other_memory(verdict: Verdict) -> str | None:
     """Only array data is counted, so say when the system saw far more than a host budget."""
     budget, process = verdict.budget, verdict.measurement.process
-    if process is None or budget.limit is None or budget.kind != "max_peak" or budget.op:
+    if process is None or budget.limit is None or not budget.bounds_the_peak:
         return None
     if verdict.outcome != "held" or verdict.device != CPU:
         return None
@@ -67,5 +70,5 @@ def missed_other_memory(verdict: Verdict) -> str | None:
         )
     if not facts:
         return None
-    held = f"max_peak {format_size(budget.limit)} held with {format_size(verdict.figure.value)}"
-    return printable(f"{held} on {CPU}, but {'; and '.join(facts)}")
+    held = f"{format_size(budget.limit)} held with {format_size(verdict.figure.value)}"
+    return printable(f"{budget.kind} {held} on {CPU}, but {'; and '.join(facts)}")

@@ -73,7 +73,7 @@ class Registry:
         self.known: dict[str, Backend] = {}
         self.active: list[Backend] = []
         self.unseen: list[Unseen] = []  # the devices of backends that could not start
-        self.watchers: set[weakref.ref[Watcher]] = set()
+        self.watchers = weakref.WeakSet[Watcher]()
         self.may_see_gpus = False  # An active backend can allocate on one.
         self.settings = Settings()
         self.program_listeners: list[Callable[[Program], None]] = []
@@ -109,9 +109,8 @@ class Registry:
         else:
             self.active.append(backend)
             self.may_see_gpus |= backend.devices != (CPU,)
-            for entry in list(self.watchers):
-                if watcher := entry():
-                    watcher.watch(backend)
+            for watcher in list(self.watchers):
+                watcher.watch(backend)
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
@@ -171,6 +170,17 @@ class Registry:
             sizes = [size for b in self.active if (size := b.reserved(device)) is not None]
             return sum(sizes) if sizes else None
         return None
+
+    def free_outside_pools(self) -> dict[str, int]:
+        """Per real GPU: free bytes plus those in our pools. A fall means someone else allocated.
+
+        It leaves out the GPUs for which CUDA gives no answer.
+        """
+        free: dict[str, int] = {}
+        for backend in self.active:
+            with cuda_errors.Ignored():
+                free |= backend.driver_free()
+        return {device: size + (self.reserved(device) or 0) for device, size in free.items()}
 
     def untracked_libraries(self) -> list[str]:
         """The loaded libraries with array memory of their own that no backend covers."""

@@ -240,53 +240,17 @@ class _RaisedElsewhere:
         return self._reached
 
 
-@final
-class Deferred:
-    """A test's scope that is current from now on, but is only made if something asks for it."""
-
-    made: Scope | None = None
-
-    def __init__(self, make: Callable[[], Scope]) -> None:
-        global _deferred
-        self._make, self._thread = make, threading.get_ident()
-        with _lock:
-            current()._devices = _native.exchange_touched(0)
-            _deferred = self
-
-    def get(self) -> Scope:
-        """From now on it is a scope like any other, which needs a `leave`."""
-        global _deferred
-        with _lock:
-            made = self.made or self._make()
-            if _deferred is self:  # Otherwise it is made already, if only by a finalizer just now.
-                made.thread, self.made = self._thread, made
-                _scopes.append(made)
-                _deferred = None
-            return self.made or made
-
-    def withdraw(self) -> bool:
-        """Ends it, unless something has asked for it."""
-        global _deferred
-        with _lock:
-            if self.made:
-                return False
-            _deferred = None
-            _native.exchange_touched(_scopes[-1]._devices)
-            return True
-
-
 _scopes = [Scope()]
-_deferred: Deferred | None = None  # It lies above all of `_scopes`.
 _lock = threading.RLock()
 
 
 def root() -> Scope:
+    """The scope of code outside any test or block."""
     return _scopes[0]
 
 
 def current() -> Scope:
-    if deferred := _deferred:
-        deferred.get()
+    """The innermost scope, on whichever thread asks."""
     return _scopes[-1]
 
 

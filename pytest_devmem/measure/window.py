@@ -8,12 +8,12 @@ import threading
 from typing import final
 
 from pytest_devmem import _native
-from pytest_devmem.measure import external, groups, op_hooks, resident, runtime, scope
+from pytest_devmem.measure import groups, op_hooks, resident, runtime, scope
 from pytest_devmem.measure.backend import External
-from pytest_devmem.measure.bare_window import BareWindow
 from pytest_devmem.measure.explain.leaks import find_leaks
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.measure.sites import location, op_name
+from pytest_devmem.measure.watches import Watches, add_leak, combine
 from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.composition import Composition, compose
 from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
@@ -46,7 +46,8 @@ class Window:
 
     With `curve` it keeps the live bytes over time. With `stacks` it records the callers of each
     site, and which blocks the cycle collector frees. With `process` it also watches resident
-    memory and child processes. With `bare` it takes over a window that is open already.
+    memory and child processes. Without `costs`, its ops may lack their flops and the bytes that
+    they access. `samples` is the number of times that `sample_leaks` will be called.
     """
 
     def __init__(
@@ -56,7 +57,8 @@ class Window:
         curve: bool = False,
         stacks: bool = False,
         process: bool = False,
-        bare: BareWindow | None = None,
+        costs: bool = True,
+        samples: int = 0,
     ) -> None:
         self.label, self._stacks = label, stacks
         self._older_threads = groups.thread_names() if threading.active_count() > 1 else {}
@@ -64,8 +66,10 @@ class Window:
         self._began = self._outer.events() if self._outer else []
         if stacks:
             _follow_collections()
-        self._bare = bare or BareWindow(curve, stacks)
-        self.native = self._bare.native
+        # A backend's watch reports only once, so each sample needs a watch of its own.
+        self._watches = [Watches() for _ in range(samples + 1)]
+        self._unseen: list[Unseen] = []  # by the samples' watches
+        self.native = _native.Window(curve, stacks, costs)
         if curve:
             _with_curves.append(self.native)
         self._process = resident.Watch() if process and resident.available() else None
@@ -74,6 +78,16 @@ class Window:
     def snapshot(self, default: str | None = None) -> Measurement:
         """The ledger's figures so far. The window stays open."""
         return self._measure(self.native.snapshot(op_name), [], None, default)
+
+    def sample_leaks(self) -> dict[str, Leak]:
+        """What survives a collection now, by device. The window stays open."""
+        leaks = find_leaks(self.native, explain=False)
+        for report in self._watches.pop().stop():
+            if isinstance(report, External):
+                leaks = add_leak(leaks, report)
+            elif report not in self._unseen:
+                self._unseen.append(report)
+        return {leak.device: leak for leak in leaks}
 
     def close(self, default: str | None = None, *, leaks: bool = False) -> Measurement:
         """`default` names the devices to judge, in place of those that the scope used."""
@@ -84,7 +98,11 @@ class Window:
                 process = process._replace(resident_rise=0)
             found = find_leaks(self.native) if leaks else None
             runtime.current().poll()
-            reports = self._bare.stop()
+            self.native.stop()
+            reports = self._watches.pop().stop()
+            reports += [unseen for unseen in self._unseen if unseen not in reports]
+            while self._watches:  # An exception has cut the samples short.
+                self._watches.pop().stop()
             measurement = self._measure(self.native.close(op_name), reports, found, default)
             if process or self._outer:
                 return dataclasses.replace(measurement, process=process, spans=self._spans())
@@ -134,8 +152,8 @@ class Window:
                 unseen.append(item)
                 continue
             _native.touch(1 << NAMES.index(item.device))
-            usages[item.device] = external.combine(usages.get(item.device), item)
-            leaks = None if leaks is None else external.add_leak(leaks, item)
+            usages[item.device] = combine(usages.get(item.device), item)
+            leaks = None if leaks is None else add_leak(leaks, item)
         judged = registry.expand(default) if default else gpus_used() or (CPU,)
         for name in judged:
             usages.setdefault(name, self._blank(name))
@@ -213,6 +231,7 @@ class Window:
 
 
 def guess_of(row: _native.GuessRow) -> Guess:
+    """The ledger's record of a modelled workspace or of a retry, as plain data."""
     return Guess(
         "retry" if row.transferred else "workspace",
         _native.name_text(row.name),

@@ -18,16 +18,24 @@ class Budget(NamedTuple):
     device: str | None = None
     at_least: int | None = None
     op: str | None = None
+    suite_wide: bool = False  # It is a setting, and nobody wrote it for this very test.
 
     @property
     def opts_out(self) -> bool:
+        """True if it bounds nothing. It still hides the budgets further out."""
         return self.limit is None and self.at_least is None
+
+    @property
+    def bounds_the_peak(self) -> bool:
+        """True for a limit on the window's whole peak. A growth law has one only at its end."""
+        if self.kind == "max_peak":
+            return self.limit is not None and not self.op
+        return self.kind in ("scaling", "baseline")
 
     @property
     def may_bound_the_host(self) -> bool:
         """True for a limit on the whole peak, unless it names a GPU."""
-        whole_peak = self.kind == "max_peak" and self.limit is not None and not self.op
-        return whole_peak and self.device in (None, CPU)
+        return self.bounds_the_peak and self.device in (None, CPU)
 
 
 class Verdict(NamedTuple):

@@ -1,10 +1,9 @@
 """From measurements and verdicts, which hold everything, to the results that reports keep."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pytest_devmem.model.budgets import Verdict
-from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import IDLE, Measurement, Site, Stack, Usage
 from pytest_devmem.model.results import (
@@ -16,7 +15,6 @@ from pytest_devmem.model.results import (
     OpResult,
     SiteResult,
     StackResult,
-    TestResult,
     TimelineResult,
     WindowResult,
 )
@@ -77,6 +75,8 @@ def _site(site: Site) -> SiteResult:
 
 
 def device_result(usage: Usage) -> DeviceResult:
+    if usage is IDLE:
+        return NO_MEMORY
     ops = tuple(
         OpResult(
             name=op.name,
@@ -109,11 +109,10 @@ def device_result(usage: Usage) -> DeviceResult:
     )
 
 
-def device_results(
-    measurement: Measurement, verdicts: Sequence[Verdict] = ()
-) -> dict[str, DeviceResult]:
-    used = (u.device for u in measurement.usages if u.allocations or u.basis == "unmeasured")
-    names = dict.fromkeys((*measurement.judged, *(verdict.device for verdict in verdicts), *used))
+def device_results(measurement: Measurement, named: Iterable[str] = ()) -> dict[str, DeviceResult]:
+    """The figures of each device that was judged or used, or that a budget has `named`."""
+    used = [u.device for u in measurement.usages if u.allocations or u.basis == "unmeasured"]
+    names = dict.fromkeys((*measurement.judged, *named, *used))
     return {name: device_result(measurement.on(name)) for name in names}
 
 
@@ -162,28 +161,5 @@ def window_results(
 
 def _window(measurement: Measurement, verdicts: Sequence[Verdict]) -> WindowResult:
     spans = {span.device: (span.begin, span.end) for span in measurement.spans}
-    return WindowResult(measurement.label, device_results(measurement, verdicts), spans)
-
-
-def result_of_call(
-    nodeid: str,
-    measurement: Measurement,
-    verdicts: Sequence[Verdict] = (),
-    windows: Sequence[Measurement] = (),
-) -> TestResult:
-    """A result with the call phase's figures and its markers' verdicts, as if it had passed."""
-    if measurement.usages == (IDLE,) and not (
-        verdicts or measurement.assumptions or measurement.unmeasured
-    ):
-        return TestResult(nodeid, "passed", (), {CPU: NO_MEMORY}, (), measurement.judged)
-    return TestResult(
-        nodeid,
-        "passed",
-        budget_results(verdicts, windows),
-        device_results(measurement, verdicts),
-        (),
-        measurement.judged,
-        printable(str(measurement.doubt)) if measurement.doubt else None,
-        tuple([printable(str(item)) for item in measurement.assumptions]),
-        tuple(sorted({unseen.reason for unseen in measurement.unmeasured if not unseen.only})),
-    )
+    named = [verdict.device for verdict in verdicts]
+    return WindowResult(measurement.label, device_results(measurement, named), spans)

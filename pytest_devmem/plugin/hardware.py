@@ -1,14 +1,13 @@
 """Chooses what a process runs on: the dry run, the emulator, or its share of the real GPUs."""
 
 import contextlib
-import importlib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
 import pytest
 
-from pytest_devmem.errors import Unsupported
+from pytest_devmem.errors import Unsupported, why_no_native_module
 from pytest_devmem.measure.driver import real_gpus
 from pytest_devmem.plugin.options import Options
 
@@ -25,28 +24,27 @@ def _visible() -> list[str]:
 
 
 def prepare(config: pytest.Config, options: Options) -> None:
+    """Settles the hardware before any conftest is imported, and notes the choice in `options`."""
     slot = os.environ.pop(_SLOT, None)
     if options.spread_gpus and slot is not None and (gpus := _visible()):
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus[int(slot) % len(gpus)]
     if options.automatic and real_gpus():
-        options.emulate &= "emulate" not in options.automatic
-        options.dry_run &= "dry_run" not in options.automatic
+        for name in options.automatic:
+            setattr(options, name, False)
     if options.dry_run or options.emulate:
         options.dry_run = _simulate(config, options)
-        options.emulate &= options.dry_run
+        options.emulate = options.emulate and options.dry_run
 
 
 def _simulate(config: pytest.Config, options: Options) -> bool:
-    try:
-        importlib.import_module("pytest_devmem._native")
-    except ImportError:  # The runner will fail each budget with this cause.
+    """Starts the simulated card. False if there is nothing to put it under."""
+    if why_no_native_module():  # The runner will fail each budget with this cause.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tests were not meant for a real card.
         return False
     from pytest_devmem.card.start import can_simulate, start_dry_run
-    from pytest_devmem.plugin.collection_reads import CollectionReads
+    from pytest_devmem.plugin.simulation import CollectionReads
 
-    asked = {"dry_run"} if options.dry_run else set()
-    asked |= {"emulate"} if options.emulate else set()
+    asked = {name for name in ("dry_run", "emulate") if getattr(options, name)}
     if asked <= options.automatic and not can_simulate():
         return False
     cards = options.gpu, options.gpu_memory, options.gpus
@@ -78,16 +76,19 @@ def _progress_writer(config: pytest.Config) -> Callable[[str], object]:
 
 @final
 class Spreading:
+    """The controller's part of `--devmem-spread-gpus`."""
+
     _workers = 0
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
-        # A worker that replaces a crashed one gets its spec, and so its GPU.
+        """Numbers the workers. One that replaces a crashed one gets its spec, and so its GPU."""
         self._workers = len(specs)
         for slot, spec in enumerate(specs):
             spec.env[_SLOT] = str(slot)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        """Says so if not every worker had a GPU of its own."""
         gpus = len(_visible())
         if not 0 < self._workers <= gpus:
             problem = "they had to share" if gpus and self._workers else "it had no effect"

@@ -11,16 +11,21 @@ FixtureWrapper = Callable[[Callable[[Any, Any], Any], Any, Any], Any]
 ABORTS = (KeyboardInterrupt, pytest.exit.Exception)  # These end the run, and not just a test.
 
 
-def check() -> None:
-    """Raises an exception that names the part, if one that budgets depend on has changed."""
-    parameters = list(inspect.signature(_fixture_class().execute).parameters)
-    if parameters != ["self", "request"]:
-        raise TypeError(f"FixtureDef.execute now takes {', '.join(parameters)}")
-    mark_decorator(pytest.MarkDecorator, "max_peak")
-    skip_at_test("")
+def check() -> Exception | None:
+    """An exception that names the part, if one that budgets depend on has changed."""
+    try:
+        parameters = list(inspect.signature(_fixture_class().execute).parameters)
+        if parameters != ["self", "request"]:
+            return TypeError(f"FixtureDef.execute now takes {', '.join(parameters)}")
+        mark_decorator(pytest.MarkDecorator, "max_peak")
+        skip_at_test("")
+    except (ImportError, AttributeError, TypeError) as error:
+        return error
+    return None
 
 
 def mark_decorator(kind: type[Decorator], name: str) -> Decorator:
+    """What `pytest.mark.NAME` would give, but of this class."""
     return kind(pytest.Mark(name, (), {}, _ispytest=True), _ispytest=True)
 
 
@@ -66,10 +71,12 @@ def fixture_cache(fixture: Any) -> object:
 
 
 def forget_fixture(fixture: Any, request: Any) -> None:
+    """Tears a cached fixture down, so that its next request runs it again."""
     fixture.finish(request)
 
 
 def fixture_value(item: Any, name: str) -> object:
+    """The value of a fixture or parameter of the item, which is set up now if need be."""
     return item._request.getfixturevalue(name)
 
 

@@ -1,38 +1,99 @@
-"""From an item's markers to the budgets that apply to it."""
+"""The markers: their names, and the budgets that they declare for an item."""
 
+import fnmatch
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, final
 
 import pytest
 
-from pytest_devmem.judge.budgets import devices_of
-from pytest_devmem.measure.registry import registry
-from pytest_devmem.model.budgets import Budget, make_budget
 from pytest_devmem.model.devices import CPU, EACH_GPU
-from pytest_devmem.model.measurement import Measurement
-from pytest_devmem.plugin.internals import fixture_value
-from pytest_devmem.plugin.marker_names import MISPLACED, has_marker
+from pytest_devmem.plugin import internals
 from pytest_devmem.plugin.options import DEBUG_MODES, Options, parse_debug
 
-_KEYWORDS = {
+if TYPE_CHECKING:
+    from pytest_devmem.model.budgets import Budget
+
+HELP = {
+    "max_peak": "max_peak(limit, device=None, *, at_least=None, op=None, include_setup=False): "
+    "bound the most memory that the test holds at once",
+    "max_leak": "max_leak(limit, device=None, *, include_setup=False): "
+    "bound what the test leaves live after a collection",
+    "max_allocations": "max_allocations(limit, device=None, *, at_least=None, "
+    "include_setup=False): bound the number of allocations",
+    "max_transfer": "max_transfer(limit, device=None, *, at_least=None, include_setup=False): "
+    "bound the bytes copied between host and GPU",
+    "devmem_debug": "devmem_debug(*modes): run on the debug allocators, 'guard' and 'nan'",
+    "devmem_trust_estimates": "devmem_trust_estimates(trust=True): in a dry run, go on past reads "
+    "with zeros, and judge estimates as if they were real",
+    "devmem_emulate": "devmem_emulate(False): under --devmem-emulate, run this test as a plain "
+    "dry run, which computes no values",
+}
+BUDGETS = {  # with their arguments
     "max_peak": ("limit", "device", "at_least", "op", "include_setup"),
     "max_leak": ("limit", "device", "include_setup"),
     "max_allocations": ("limit", "device", "at_least", "include_setup"),
     "max_transfer": ("limit", "device", "at_least", "include_setup"),
 }
+_MISPLACED = "_function_as_limit"
 
 
 class BadMarker(Exception):
-    pass
+    """A marker's arguments are wrong, or its callable limit has failed."""
+
+
+class SetupError(pytest.fail.Exception):  # type: ignore[misc,name-defined]
+    """A mistake in a test's declarations. It never depends on values."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, pytrace=False)
 
 
 class Declaration(NamedTuple):
-    budget: Budget
+    """A budget, with what else its marker says."""
+
+    budget: "Budget"
     level: int  # 0 is the closest to the test
     include_setup: bool = False
     pending: dict[str, Any] | None = None  # the arguments, while some are still callables
-    from_marker: bool = True
+
+
+def has_marker(node: Any) -> bool:
+    """True if one of our markers applies. It is plain loops, since every test of a suite pays."""
+    while node is not None:
+        for mark in node.own_markers:
+            if mark.name in HELP:
+                return True
+        node = node.parent
+    return False
+
+
+def asks_for_us(item: pytest.Item) -> bool:
+    """True if the item has one of our markers, or the `devmem` fixture."""
+    return "devmem" in getattr(item, "fixturenames", ()) or has_marker(item)
+
+
+@final
+class _BudgetDecorator(pytest.MarkDecorator):
+    """pytest takes `@pytest.mark.max_peak(f)` for decorating `f`, and the test would vanish."""
+
+    test_names: list[str]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and inspect.isroutine(args[0]):
+            name = args[0].__name__
+            is_test = any(name.startswith(p) or fnmatch.fnmatch(name, p) for p in self.test_names)
+            if name != "<lambda>" and not is_test:
+                return self.with_args(**{_MISPLACED: name})
+        return super().__call__(*args, **kwargs)
+
+
+def install(config: pytest.Config) -> None:
+    """Puts our own decorators on `pytest.mark`, before any test module writes a marker."""
+    for name in BUDGETS:
+        decorator = internals.mark_decorator(_BudgetDecorator, name)
+        decorator.test_names = ["test", *config.getini("python_functions")]
+        setattr(pytest.mark, name, decorator)
 
 
 def _as_marks(stored: Any) -> list[pytest.Mark]:
@@ -57,8 +118,8 @@ def _levels(item: pytest.Item) -> Iterator[list[pytest.Mark]]:
 
 
 def _arguments(mark: pytest.Mark) -> dict[str, Any]:
-    keywords = _KEYWORDS[mark.name]
-    if name := mark.kwargs.get(MISPLACED):
+    keywords = BUDGETS[mark.name]
+    if name := mark.kwargs.get(_MISPLACED):
         raise TypeError(f"pytest would take this for decorating {name}: write limit={name}")
     if len(mark.args) > 2:
         raise TypeError("only the limit and the device can be given by position")
@@ -76,35 +137,42 @@ def _arguments(mark: pytest.Mark) -> dict[str, Any]:
     return arguments
 
 
+def _budget(kind: str, **arguments: Any) -> "Budget":
+    """The model is loaded only now, so that a suite with no budget does not pay for it."""
+    from pytest_devmem.model.budgets import make_budget
+
+    return make_budget(kind, **arguments)
+
+
 def _declare(mark: pytest.Mark, level: int) -> Declaration:
     try:
         arguments = _arguments(mark)
         include_setup = arguments.pop("include_setup", False)
         later = [key for key in ("limit", "at_least") if callable(arguments.get(key))]
         stand_ins = {key: 2**63 if key == "limit" else 0 for key in later}
-        budget = make_budget(mark.name, **arguments | stand_ins)
+        budget = _budget(mark.name, **arguments | stand_ins)
     except (TypeError, ValueError) as error:
         raise BadMarker(f"{mark.name}: {error}") from None
     return Declaration(budget, level, include_setup, arguments if later else None)
 
 
 def declarations(item: pytest.Item, options: Options) -> list[Declaration]:
-    """Closest first, less those that a closer one hides on every device."""
+    """The item's budgets, less those that a closer one hides on every device.
+
+    They come in order of precedence: the closest level first, and within it a named device.
+    """
     found: list[Declaration] = []
     levels = list(_levels(item)) if has_marker(item) else []
-    if not levels and options.max_peak is None:
-        return found
     for level, marks in enumerate(levels):
-        here = [_declare(mark, level) for mark in marks if mark.name in _KEYWORDS]
+        here = [_declare(mark, level) for mark in marks if mark.name in BUDGETS]
         keys = [(d.budget.kind, d.budget.device, d.budget.op) for d in here]
         if twice := next((key for key in keys if keys.count(key) > 1), None):
             where = f"for {twice[1]}" if twice[1] else "with no device"
             raise BadMarker(f"{twice[0]}: a duplicate, it is given twice {where} in one place")
-        found += here
+        found += sorted(here, key=lambda d: {None: 2, EACH_GPU: 1}.get(d.budget.device, 0))
     if options.max_peak is not None:
-        found.append(
-            Declaration(Budget("max_peak", options.max_peak), len(levels), False, None, False)
-        )
+        default = _budget("max_peak", limit=options.max_peak)._replace(suite_wide=True)
+        found.append(Declaration(default, len(levels)))
     return [d for d in found if not any(_hides(closer, d) for closer in found)]
 
 
@@ -128,7 +196,7 @@ def with_values(item: pytest.Item, declaration: Declaration) -> Declaration:
         values = {k: _call(item, v) if callable(v) else v for k, v in given.items()}
         if values["limit"] is None and given["limit"] is not None:
             raise TypeError("it returned None")
-        return declaration._replace(budget=make_budget(kind, **values), pending=None)
+        return declaration._replace(budget=_budget(kind, **values), pending=None)
     except Exception as error:
         raise BadMarker(f"{kind}: the callable limit failed: {error!r}") from None
 
@@ -140,26 +208,10 @@ def _call(item: Any, function: Callable[..., object]) -> object:
             continue
         if name in item.funcargs or parameter.default is parameter.empty:
             try:
-                given[name] = fixture_value(item, name)
+                given[name] = internals.fixture_value(item, name)
             except pytest.FixtureLookupError:
                 raise LookupError(f"the test has no parameter or fixture {name!r}") from None
     return function(**given)
-
-
-def winners(declared: list[Declaration], measurement: Measurement) -> list[tuple[Declaration, str]]:
-    """Per kind and device the closest level wins, and within it a named device."""
-    chosen: dict[tuple[str, str | None, str], Declaration] = {}
-    specific = {None: 2, EACH_GPU: 1}
-    for item in sorted(declared, key=lambda d: (d.level, specific.get(d.budget.device, 0))):
-        budget = item.budget
-        if budget.opts_out and budget.device not in (None, CPU) and not registry.gpus():
-            continue
-        devices = (
-            (budget.device,) if budget.device not in specific else devices_of(budget, measurement)
-        )
-        for device in filter(None, devices):
-            chosen.setdefault((budget.kind, budget.op, device), item)
-    return [(item, key[2]) for key, item in chosen.items() if not item.budget.opts_out]
 
 
 def _closest(item: pytest.Item, name: str) -> pytest.Mark | None:
@@ -178,6 +230,7 @@ def _switch(item: pytest.Item, name: str, default: bool) -> bool:
 
 
 def trusts_estimates(item: pytest.Item, options: Options) -> bool:
+    """True if the test runs on past reads, and has its estimates judged as if they were real."""
     return _switch(item, "devmem_trust_estimates", options.trust_estimates)
 
 
@@ -187,6 +240,7 @@ def emulates(item: pytest.Item) -> bool:
 
 
 def debug_modes(item: pytest.Item, options: Options) -> frozenset[str]:
+    """The debug allocators that the test runs on."""
     mark = _closest(item, "devmem_debug")
     if mark is None:
         return options.debug

@@ -22,6 +22,8 @@ _BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
 
 @final
 class Options:
+    """What a run was asked for. Each attribute has the name of its option."""
+
     report = dry_run = emulate = trust_estimates = require_gpu = False
     advise = save = prune = compare = strict_compare = spread_gpus = False
     op_hooks = True
@@ -44,6 +46,7 @@ class Options:
 
     @property
     def shows_figures(self) -> bool:
+        """True if some report is asked for."""
         return self.report or bool(self.files)
 
     @property
@@ -63,6 +66,7 @@ class Options:
 
     @property
     def measures_all(self) -> bool:
+        """True if even a test with no marker is measured."""
         outputs = self.report or self.files or self.profile
         return bool(outputs or self.save or self.compare or self.debug or self.max_peak is not None)
 
@@ -106,6 +110,7 @@ def _packages(text: str) -> tuple[str, ...]:
 
 
 def parse_debug(text: str) -> frozenset[str]:
+    """The debug allocators that a flag or marker lists. Raises ValueError for another word."""
     modes = frozenset(text.lower().replace(",", " ").split()) - {"none"}
     if unknown := sorted(modes - set(DEBUG_MODES)):
         raise ValueError(f"{unknown[0]!r} is not a debug allocator: choose guard, nan or none")
@@ -173,6 +178,7 @@ def _flag(option: _Option) -> str:
 
 
 def add_options(parser: pytest.Parser) -> None:
+    """Declares each option's flag and setting, and for a switch the flag that undoes it."""
     group = parser.getgroup("devmem", "memory budgets")
     for option in OPTIONS:
         flag, name = _flag(option), f"devmem_{option.name}"
@@ -201,6 +207,7 @@ def _setting(config: pytest.Config, option: _Option) -> str:
 
 
 def read_options(config: pytest.Config, arguments: object) -> Options:
+    """Joins the parsed `arguments` and the settings. Raises a usage error that names a bad one."""
     options = Options()
     options.baseline = config.rootpath / "devmem-baseline.json"
     for option in OPTIONS:
@@ -215,7 +222,7 @@ def read_options(config: pytest.Config, arguments: object) -> Options:
         try:
             value = option.parse(text)
         except ValueError as error:
-            also = " (or auto)" * (option.name in _SIMULATIONS)
+            also = " (or auto)" if option.name in _SIMULATIONS else ""
             source = name if given is None else _flag(option)
             raise pytest.UsageError(f"{source}: {error}{also}") from None
         if isinstance(value, Path):
@@ -231,8 +238,9 @@ def read_options(config: pytest.Config, arguments: object) -> Options:
             setattr(options, wider, False)
         setattr(options, plain, getattr(options, plain) or getattr(options, wider))
     # Emulation is a kind of dry run, so turning that off also undoes a setting that asks for it.
-    flags = [getattr(arguments, f"devmem_{name}", None) for name in _SIMULATIONS]
-    options.emulate &= flags != ["false", None]
+    dry_run_turned_off = getattr(arguments, "devmem_dry_run", None) == "false"
+    if dry_run_turned_off and getattr(arguments, "devmem_emulate", None) is None:
+        options.emulate = False
     if not options.op_hooks and (options.advise or options.profile):
         needs = "--devmem-advise" if options.advise else "--devmem-profile"
         raise pytest.UsageError(f"{needs} needs op hooks, which are off: add --devmem-op-hooks")

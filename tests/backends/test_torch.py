@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 from pytest_devmem.measure.backend import External, ExternalBlock
-from pytest_devmem.measure.external import combine
+from pytest_devmem.measure.watches import combine
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import Usage
 

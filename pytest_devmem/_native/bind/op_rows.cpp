@@ -8,13 +8,9 @@
 namespace devmem {
 namespace {
 
-constexpr std::array kFields = {
-    "name",           "category",        "occurrences",     "flops",
-    "bytes_accessed", "bytes_allocated", "workspace_bytes", "peak_bytes"};
 constexpr size_t kCategories = static_cast<size_t>(Category::kernel) + 1;
 
 RowType named_op_row;
-nb::handle field_names;
 std::array<nb::handle, kCategories> category_names;
 
 struct Named {
@@ -72,10 +68,6 @@ std::vector<Named> by_name(std::vector<Named> each) {
 void define_op_rows(nb::module_& m) {
   named_op_row.define(m, "NamedOpRow",
                       "name category occurrences flops accessed allocated workspace peak");
-  const auto interned = [](const char* text) {
-    return nb::steal(PyUnicode_InternFromString(text));
-  };
-  field_names = nb::tuple(rows(kFields, interned)).release();
   // An op of no known kind is shown as a kernel.
   for (size_t i = 0; i < kCategories; i++) {
     const nb::object category = nb::cast(i ? static_cast<Category>(i) : Category::kernel);
@@ -89,19 +81,6 @@ nb::list op_rows(const Usage& usage, nb::handle op_name) {
     return named_op_row(named.name, named.category(), op.occurrences, op.flops,
                         op.read + op.written, op.allocated, op.workspace, to_python(op.peak));
   });
-}
-
-nb::tuple op_results(const Usage& usage, nb::handle op_name, nb::handle make_op) {
-  return nb::tuple(rows(with_names(usage, op_name), [&](const Named& named) {
-    const OpTotals& op = named.totals;
-    const nb::tuple values =
-        nb::make_tuple(named.name, named.category(), op.occurrences, op.flops, op.read + op.written,
-                       op.allocated, op.workspace, op.peak.bytes);
-    PyObject* result = PyObject_Vectorcall(make_op.ptr(), PySequence_Fast_ITEMS(values.ptr()), 0,
-                                           field_names.ptr());
-    if (!result) throw nb::python_error();
-    return nb::steal(result);
-  }));
 }
 
 }  // namespace devmem

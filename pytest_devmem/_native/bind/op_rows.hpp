@@ -11,7 +11,4 @@ void define_op_rows(nb::module_& m);
 // One row for each text, those that allocated the most first.
 nb::list op_rows(const Usage& usage, nb::handle op_name);
 
-// One item for each number, in no order, made by `make_op` from the keywords of an `OpResult`.
-nb::tuple op_results(const Usage& usage, nb::handle op_name, nb::handle make_op);
-
 }  // namespace devmem

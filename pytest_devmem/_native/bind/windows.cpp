@@ -15,7 +15,7 @@ namespace {
 
 constexpr size_t kTimelineLines = 5;
 
-RowType group_row, usage_row, live_row, timeline_row, point_row, brief_row;
+RowType group_row, usage_row, live_row, timeline_row, point_row;
 
 struct Alike {
   size_t operator()(const Held* block) const {
@@ -99,25 +99,6 @@ std::vector<uint64_t> by_purpose(const std::vector<Held>& blocks) {
   return {bytes.begin(), tensors ? bytes.end() : bytes.begin()};
 }
 
-// The line that holds the most of `blocks` as (site, bytes, blocks), or None. Ties go by place.
-nb::object top_line(const std::vector<Held>& blocks) {
-  struct Line {
-    SiteId site;
-    uint64_t bytes, blocks;
-  };
-  std::map<std::pair<std::string_view, int>, Line> lines;
-  Line* line = nullptr;
-  for (const Held& block : blocks) {
-    const SiteId id = block.origin.site;
-    if (!line || line->site != id) line = &lines[{site(id).file, site(id).line}];
-    *line = {id, line->bytes + block.bytes, line->blocks + 1};
-  }
-  if (!line) return nb::none();
-  const auto smaller = [](auto& a, auto& b) { return a.second.bytes < b.second.bytes; };
-  const Line& top = std::max_element(lines.begin(), lines.end(), smaller)->second;
-  return nb::make_tuple(top.site, top.bytes, top.blocks);
-}
-
 // One row for each device on which the window saw anything.
 nb::list usage_rows(const Window& window, uint32_t opener, nb::handle op_name) {
   nb::list devices;
@@ -159,20 +140,6 @@ class OpenWindow {
   }
   nb::list snapshot(nb::handle op_name) {
     return usage_rows(ledger.snapshot(window_), opener_, op_name);
-  }
-
-  // Stops the window. If it saw nothing but plain arrays on the host, gives their totals.
-  nb::object brief(nb::handle op_name, nb::handle make_op) {
-    stop();
-    static const Usage& idle = *new Usage;
-    const Usage& host = window_.devices.empty() ? idle : window_.devices[0];
-    const auto is_tensor = [](const Held& block) { return block.purpose != Purpose::none; };
-    if (window_.devices.size() > 1 || host.estimated ||
-        std::any_of(host.at_peak.begin(), host.at_peak.end(), is_tensor))
-      return nb::none();
-    return brief_row(host.level.peak().bytes, host.level.live(), host.total, host.allocations,
-                     top_line(host.at_peak), top_line(host.retained),
-                     host.total ? op_results(host, op_name, make_op) : nb::tuple());
   }
 
   bool with_stacks() const { return window_.with_stacks; }
@@ -252,7 +219,6 @@ void bind_windows(nb::module_& m) {
                    "device peak live total allocations allocations_low transferred "
                    "transferred_low estimated slack at_peak retained ops timeline purposes "
                    "guesses doubted fullest fullest_high");
-  brief_row.define(m, "BriefRow", "peak live total allocations top_line top_retained ops");
   define_op_rows(m);
   live_row.define(m, "LiveRow", "device address size site op shape imported callers");
   nb::class_<OpenWindow>(m, "Window")
@@ -260,7 +226,6 @@ void bind_windows(nb::module_& m) {
            "with_costs"_a = true)
       .def_prop_ro("with_stacks", &OpenWindow::with_stacks)
       .def("stop", &OpenWindow::stop)
-      .def("brief", &OpenWindow::brief)
       .def("close", &OpenWindow::close, "op_name"_a = nb::none())
       .def("snapshot", &OpenWindow::snapshot)
       .def("pause", &OpenWindow::pause)

@@ -13,7 +13,7 @@ from pytest_devmem import reports
 from pytest_devmem.errors import FileRefused
 from pytest_devmem.files import check_writable
 from pytest_devmem.measure.environment import environment, summary
-from pytest_devmem.model.results import FAILED, Report, TestResult, from_json, to_json
+from pytest_devmem.model.results import FAILED, CallFigures, Report, TestResult, from_json, to_json
 from pytest_devmem.model.text import printable
 from pytest_devmem.plugin import options
 
@@ -41,7 +41,9 @@ def _reason(report: Any) -> str | None:
     else:  # pytest has no exception for it, as with a strict xfail or a missing fixture.
         text = getattr(report.longrepr, "errorstring", None) or str(report.longrepr or "")
     line = text.strip().partition("\n")[0]
-    return printable(line[:_REASON_LENGTH] + "..." * (len(line) > _REASON_LENGTH)) or None
+    if len(line) > _REASON_LENGTH:
+        line = f"{line[:_REASON_LENGTH]}..."
+    return printable(line) or None
 
 
 @final
@@ -113,17 +115,17 @@ class Results:
         return f"devmem: {summary(self._options.trust_estimates)}"
 
     def pytest_report_header(self) -> str | None:
+        """Names the devices and the mode, in a run that an option has asked to measure."""
         chosen = self._options
         self._announced = chosen.measures_all or chosen.dry_run or bool(chosen.automatic)
         return self._header() if self._announced else None
 
     def pytest_report_collectionfinish(self) -> list[str]:
+        """Does the same in a run that only its markers have asked to measure."""
         return [] if self._announced or self._config.option.verbose < 0 else [self._header()]
 
     def publish(self, item: pytest.Item, result: TestResult) -> None:
         """Takes a test's result at the end of its teardown."""
-        if self._options.compare and self.baselines and not result.devices:
-            result = replace(result, baseline=self.baselines.compare(item, result, None)[0])  # type: ignore[arg-type]
         key = self.baselines.key(item) if self.baselines else ""
         if os.getpid() == self._home:
             self._published[item.nodeid] = result, key
@@ -137,7 +139,18 @@ class Results:
             kept = [p for p in item.user_properties if not str(p[0]).startswith(junit.PREFIX)]
             item.user_properties[:] = [*kept, *junit.properties(result)]
 
+    def publish_unmeasured(self, item: pytest.Item, cause: str) -> None:
+        """Takes the result of a test in a process that can measure nothing."""
+        comparison = None
+        if self._options.compare and self.baselines:
+            comparison, _ = self.baselines.compare(item, CallFigures({}, (cause,)), None)
+        result = TestResult(
+            item.nodeid, "passed", (), {}, (), unmeasured=(cause,), baseline=comparison
+        )
+        self.publish(item, result)
+
     def pytest_runtest_logreport(self, report: Any) -> None:
+        """Adds pytest's outcome to a result, once the test's last report is in."""
         if report.outcome == "rerun":
             self._outcomes.pop(report.nodeid, None)
         elif report.outcome != "passed" or hasattr(report, "wasxfail"):
@@ -165,6 +178,7 @@ class Results:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """Writes the reports and the baseline. A file that cannot be written fails the run."""
         stores = self._reporters or self.baselines
         if not (self._keeps and stores) or self._config.option.collectonly:
             return
@@ -192,6 +206,7 @@ class Results:
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        """Prints the table, the baseline's summary and the notes."""
         chosen, terminal = self._options, terminalreporter
         if self._config.option.collectonly:
             return

@@ -1,6 +1,4 @@
-"""The cheaper ways to measure must give the figures of the full one."""
-
-from xml.etree import ElementTree
+"""Tests with no marker, which get only what the run's options ask for."""
 
 import pytest
 
@@ -56,9 +54,8 @@ def test_the_table_alone_and_without_op_hooks(run):
 
 
 ENDINGS = """
-    import ctypes, gc, sys, threading, unittest
+    import ctypes, sys, threading, unittest
     from pytest_devmem import Devmem, Undecided
-    gc.disable()  # The two ways would start it at different moments.
 
     @pytest.fixture
     def broken_setup(): raise ValueError("setup")
@@ -127,23 +124,17 @@ ENDINGS = """
 
 
 @pytest.mark.parametrize("workers", [(), ("-pxdist", "-n1")], ids=["alone", "xdist"])
-def test_a_test_with_no_marker_ends_the_same_on_the_short_way(run, workers):
-    def seen(result):
-        result.assert_named_outcomes()
-        lines = result.out.partition(" devmem report ")[2].partition("\n=")[0].splitlines()
-        junit = ElementTree.parse(result.folder / "junit.xml")
-        properties = [each.attrib for each in junit.iter("property")]
-        return [line for line in lines if "wrote" not in line], result.messages, properties
-
-    full = run(ENDINGS, "--devmem-report", "--devmem-json=report.json", *workers)
-    expected, diagnosis = seen(full), full.report()["test_failed_out_of_memory"]["diagnosis"]
-    short = run(None, "--devmem-report", *workers)
-    assert seen(short) == expected
+def test_every_way_for_a_test_with_no_marker_to_end(run, workers):
+    result = run(ENDINGS, "--devmem-report", "--devmem-json=report.json", *workers)
+    result.assert_named_outcomes()
+    tests = result.report()
+    diagnosis = tests["test_failed_out_of_memory"]["diagnosis"]
     assert "7.00 MiB" in diagnosis
-    assert diagnosis in short.out
-    words = " ".join(" ".join(expected[0]).split())
+    assert diagnosis in result.out
+    words = " ".join(result.out.split())
     assert "test_passed_fixture_by_name 11.0 MiB" in words
     assert "test_passed_under_another_handler unmeasured" in words
+    assert {test["process"]["name"] for test in tests.values()} == {"gw0" if workers else "main"}
 
 
 def test_a_block_in_a_test_with_no_marker_has_the_costs_of_its_ops(run):
@@ -178,18 +169,6 @@ def test_a_thread_is_put_down_to_the_test_with_no_marker_that_left_it(run):
     result = run(source, "--devmem-report")
     result.assert_named_outcomes()
     assert "test_it.py::test_passed_and_leaves left running" in " ".join(result.out.split())
-
-
-def test_a_suite_with_no_budget_runs_without_the_code_that_judges(run):
-    source = """
-        import sys
-        @pytest.fixture(scope="module")
-        def shared(): return np.ones(10)
-        @pytest.mark.xfail(raises=KeyError, strict=True)
-        def test_xfailed(shared): raise KeyError
-        def test_passed(shared): assert "pytest_devmem.plugin.attempt" not in sys.modules
-    """
-    run(source, "--devmem-report").assert_named_outcomes()
 
 
 def test_a_budget_is_judged_while_a_wider_fixture_forbids_imports(run):

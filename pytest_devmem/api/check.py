@@ -1,0 +1,178 @@
+"""The one check of a window: it is closed, judged, blamed, advised and cautioned here.
+
+Markers, `with` blocks, growth checks and baselines differ only in the budgets that they bring.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, final
+
+from pytest_devmem.errors import DevmemWarning, Undecided
+from pytest_devmem.judge import cautions, messages
+from pytest_devmem.judge.budgets import judge_each
+from pytest_devmem.measure.explain.blame import blame
+from pytest_devmem.measure.explain.cycles import no_collection
+from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.scope import Scope
+from pytest_devmem.measure.window import Window
+from pytest_devmem.model.budgets import Budget, Verdict
+from pytest_devmem.model.devices import CPU, AbsentDevice
+from pytest_devmem.model.locations import Location
+from pytest_devmem.model.measurement import Measurement
+
+if TYPE_CHECKING:
+    from pytest_devmem.profiler.profile import Profile
+    from pytest_devmem.profiler.session import DeviceProfilerSession
+
+Judge = Callable[[Measurement], Iterable[Verdict]]
+
+
+def start_profile(**options: Any) -> "DeviceProfilerSession":
+    """Starts a session. The profiler is a large part of the package, and few runs load it."""
+    from pytest_devmem.profiler.session import DeviceProfilerSession
+
+    return DeviceProfilerSession.create(**options)
+
+
+def _reraise(error: AbsentDevice) -> NoReturn:
+    raise error
+
+
+class Policy(NamedTuple):
+    """How budgets are applied. The defaults are those of a script; the fixture has the suite's."""
+
+    device: str | None = None  # for budgets that name none
+    advise: bool = False
+    in_test: bool = False  # An undecided verdict then waits for the test's end.
+    on_absent: Callable[[AbsentDevice], NoReturn] = _reraise
+
+    def require(self, device: str | None) -> None:
+        """Calls `on_absent` unless the device, by default the suite's, exists."""
+        __tracebackhide__ = True
+        try:
+            if name := device or self.device:
+                registry.expand(name)
+            return
+        except AbsentDevice as error:
+            absent = error
+        self.on_absent(absent)
+
+    def settle(
+        self, scope: Scope, verdicts: list[Verdict], where: Location, *, raising: bool = False
+    ) -> None:
+        """Ends a block with an exception, a warning, or a debt for the test's end.
+
+        If the block is `raising` an exception of its own, that one goes first.
+        """
+        __tracebackhide__ = True
+        scope.verdicts += verdicts
+        failed = [verdict for verdict in verdicts if verdict.fails]
+        undecided = any(verdict.outcome == "undecided" for verdict in verdicts)
+        if failed and not raising:
+            raise scope.follow(messages.failure_of(failed), failed)
+        if self.in_test or failed or threading.get_ident() != scope.thread:
+            scope.unanswered += verdicts
+        if raising:
+            return
+        if undecided and not self.in_test:
+            raise Undecided(messages.skip_reason(verdicts, scope.doubt))
+        self.caution(verdicts, where)
+
+    def caution(self, verdicts: Sequence[Verdict], where: Location) -> None:
+        """Warns of the budgets that held, but may not check what their author meant."""
+        __tracebackhide__ = True
+        _warn(map(cautions.saw_nothing, verdicts), where)
+        if not self.device:
+            on_host = {verdict.budget.kind for verdict in verdicts if verdict.device == CPU}
+            others = [verdict for verdict in verdicts if verdict.budget.kind not in on_host]
+            _warn(map(cautions.missed_the_host, others), where)
+        try:
+            _warn(map(cautions.missed_other_memory, verdicts), where)
+        except DevmemWarning as warning:
+            # These figures are too rough to fail a test, even where warnings are errors.
+            shown = warning.with_traceback(None)
+            warnings.showwarning(shown, DevmemWarning, where.file, where.line)
+
+
+def _warn(texts: Iterable[str | None], where: Location) -> None:
+    __tracebackhide__ = True
+    for text in dict.fromkeys(filter(None, texts)):
+        warnings.warn_explicit(text, DevmemWarning, where.file, where.line)
+
+
+@final
+class Check:
+    """A window with its budgets. It is open from now until `close`.
+
+    Where two `budgets` of a kind bound the same device, the first counts. `device` is that of the
+    budgets that name none. The other keywords are those of `Window`.
+    """
+
+    measurement: Measurement  # It exists once the check is closed.
+    profile: "Profile | None" = None
+    _session: "DeviceProfilerSession | None" = None
+
+    def __init__(
+        self,
+        policy: Policy,
+        label: str,
+        budgets: Sequence[Budget] = (),
+        device: str | None = None,
+        *,
+        stacks: bool = True,
+        curve: bool = False,
+        costs: bool = True,
+        samples: int = 0,
+    ) -> None:
+        self._policy, self.budgets, self._device = policy, budgets, device
+        process = any(budget.may_bound_the_host for budget in budgets)
+        self.window = Window(
+            label, curve=curve, stacks=stacks, process=process, costs=costs, samples=samples
+        )
+
+    def start_profile(self, *, device_timing: bool = False) -> None:
+        """Profiles the rest of the window, which advice needs."""
+        self._session = start_profile(device_timing=device_timing)
+
+    def breached(self) -> bool:
+        """True if the open window is over a limit already. Only a leak can still shrink."""
+        lasting = [budget for budget in self.budgets if budget.kind != "max_leak"]
+        so_far = self.window.snapshot(self._device)
+        return any(verdict.over_limit for verdict in judge_each(lasting, so_far))
+
+    def close(
+        self, also: Judge | None = None, *, raised: bool = False, leaks: bool = False
+    ) -> list[Verdict]:
+        """Ends the window, and gives the verdicts of its budgets with their causes and advice.
+
+        `also` adds verdicts whose limits depend on the figures, and `leaks` says that it needs
+        those too. If the code `raised`, the traceback keeps everything alive, so no leak is judged.
+        """
+        budgets = [each for each in self.budgets if not (raised and each.kind == "max_leak")]
+        leaks = leaks or any(each.kind == "max_leak" and not each.opts_out for each in budgets)
+        with no_collection():
+            if self._session:
+                self.profile, self._session = self._session.collect_data(), None
+            self.measurement = self.window.close(self._device, leaks=leaks)
+            verdicts = judge_each(budgets, self.measurement) if budgets else []
+            verdicts += also(self.measurement) if also else ()
+            return [*map(self._advised, blame(verdicts, self.window))] if verdicts else []
+
+    def discard(self) -> None:
+        """Ends the window with no verdict, after an exception that says all there is to say."""
+        self.budgets = ()
+        self.close()
+
+    def _advised(self, verdict: Verdict) -> Verdict:
+        if verdict.budget.kind != "max_peak" or not verdict.over_limit:
+            return verdict
+        if not self._policy.advise:
+            hint = "--devmem-advise says what to change" if self._policy.in_test else ""
+            return verdict._replace(advice=hint)
+        if self.profile is None:
+            return verdict._replace(advice="no advice: a test's setup is not profiled")
+        found = [str(item) for item in self.profile.advice_for(verdict.device)]
+        lines = found or self.profile.why_no_advice(verdict.device).splitlines()
+        head = "advice:" if found else "no advice:"
+        return verdict._replace(advice="\n".join([head, *(f"  {line}" for line in lines)]))

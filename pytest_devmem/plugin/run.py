@@ -1,0 +1,448 @@
+"""One run of one test: its scope, its checks from setup to teardown, and its result."""
+
+import functools
+import gc
+import inspect
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NoReturn, final
+
+import pytest
+
+from pytest_devmem import _native
+from pytest_devmem.api.check import Check, Policy
+from pytest_devmem.errors import FileRefused, is_out_of_memory
+from pytest_devmem.judge.budgets import applying
+from pytest_devmem.judge.endings import Circumstances
+from pytest_devmem.measure import refusals, runtime, scope, sites, stops
+from pytest_devmem.measure.backend import Settings
+from pytest_devmem.measure.registry import registry
+from pytest_devmem.model.budgets import Budget, Verdict
+from pytest_devmem.model.caveats import Doubt
+from pytest_devmem.model.devices import CPU, AbsentDevice
+from pytest_devmem.model.locations import Location
+from pytest_devmem.model.measurement import Measurement
+from pytest_devmem.model.refusals import Refusal
+from pytest_devmem.model.results import (
+    NO_MEMORY,
+    AdviceResult,
+    BaselineResult,
+    BudgetResult,
+    CallFigures,
+    ProcessResult,
+    Stop,
+    TestResult,
+    WindowResult,
+)
+from pytest_devmem.model.summaries import budget_results, device_results, window_results
+from pytest_devmem.model.text import printable
+from pytest_devmem.plugin import markers, out_of_memory
+from pytest_devmem.plugin.internals import skip_at_test
+from pytest_devmem.plugin.markers import SetupError
+from pytest_devmem.plugin.options import Options
+
+if TYPE_CHECKING:
+    from pytest_devmem.plugin.baselines import Baselines
+    from pytest_devmem.profiler.profile import Profile
+
+_DEFAULTS, _NOT_CALLED = Settings(), CallFigures({})
+
+
+@final
+class Suite:
+    """What all attempts of one pytest run share."""
+
+    def __init__(self, options: Options, baselines: "Baselines | None") -> None:
+        self.options, self.baselines = options, baselines
+        self.policy = Policy(options.device, options.advise, True, self._absent)
+        # A thread keeps its target's arrays alive, so it must not be kept alive from here.
+        self._left_by = weakref.WeakKeyDictionary[threading.Thread, str]()
+
+    def _absent(self, error: AbsentDevice) -> NoReturn:
+        __tracebackhide__ = True
+        if self.options.require_gpu:
+            raise SetupError(f"--devmem-require-gpu: {error}")
+        raise skip_at_test(str(error))
+
+    def default_device(self) -> str | None:
+        """The suite's device. A test with no budget runs on, even if that is absent."""
+        device = self.options.device
+        try:
+            return device if device and registry.expand(device) else None
+        except AbsentDevice:
+            return None
+
+    def note_threads(self, nodeid: str) -> dict[int | None, str]:
+        """Puts the threads that are new since the last call down to this test, or with "" to none.
+
+        Gives the test of every running thread, by its native id.
+        """
+        if threading.active_count() == 1:
+            return {}
+        others = (each for each in threading.enumerate() if each is not threading.current_thread())
+        return {each.native_id: self._left_by.setdefault(each, nodeid) for each in others}
+
+
+@final
+class ItemCode:
+    """Where an item's code is. It is the `TestCode` of the item's scope."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self._item = item
+
+    @property
+    def first_line(self) -> Location:
+        """The line at which pytest reports the test."""
+        return Location(str(self._item.path), (self._item.location[1] or 0) + 1)
+
+    def place(self) -> Location:
+        """The test's `def`, with its source."""
+        path, line, _ = self._item.reportinfo()
+        name = getattr(self._item, "originalname", self._item.name)
+        first = sites.line_at(str(path), (line or 0) + 1, name)
+        # The first line is a decorator's, if there is one. The `def` tells tests apart.
+        later = (sites.line_at(first.file, first.line + n, name) for n in range(100))
+        return next((place for place in later if f"def {name}(" in place.text), first)
+
+    def functions(self) -> tuple[CodeType, ...]:
+        """The code of the test function, with and without its decorators."""
+        function: Any = getattr(self._item, "function", None)
+        found = (getattr(each, "__code__", None) for each in (function, inspect.unwrap(function)))
+        return tuple(filter(None, found))
+
+
+@final
+class Attempt:
+    """Its scope is current from the moment that it is made until `end`.
+
+    Most tests have no marker, so each step does nothing until something asks for it.
+    """
+
+    declared: list[markers.Declaration] = []  # noqa: RUF012
+    debug: frozenset[str] = frozenset()
+    blocks_of_fixtures: tuple[scope.OpenBudget, ...] = ()  # those that were open as the call began
+    called = False
+    passed = False  # of the call phase
+    setup_check: Check | None = None  # for `include_setup`; it stays open until the call ends
+    call_check: Check | None = None
+    _marks_seen = 0
+    _refusal: Refusal | None = None  # the last one
+    _first_doubt: Stop | None = None
+    _before_doubt: Measurement | None = None  # the call phase's figures at that moment
+    _call: Measurement | None = None
+    _figures = _NOT_CALLED
+    _notes: tuple[str, ...] = ()
+    _comparison: BaselineResult | None = None
+
+    def __init__(self, item: pytest.Item, suite: Suite) -> None:
+        options = suite.options
+        self.item, self.code, self._suite, self._options = item, ItemCode(item), suite, options
+        self.verdicts: list[Verdict] = []  # of the markers and of the baseline
+        self.measured = options.measures_all
+        self._uses_fixture = "devmem" in getattr(item, "fixturenames", ())
+        self._extras: dict[str, Any] = {}  # fields of the result that few tests have
+        self._cache_marks: list[Callable[[], None]] = []
+        self._free_before: dict[str, int] = {}
+        self.scope = scope.Scope(trusted=options.trust_estimates, test=self.code)
+        self.scope.threads_left_by = suite.note_threads("")
+        if options.dry_run:
+            self.scope.doubt_listeners.append(self._note_doubt)
+        scope.enter(self.scope)
+
+    def end(self) -> None:
+        """Undoes what the attempt has set up, however far it came."""
+        self.abandon()
+        while self._cache_marks:
+            self._cache_marks.pop()()
+        self._suite.note_threads(self.item.nodeid)
+        self.scope.doubt_listeners.clear()
+        scope.leave(self.scope)
+        if registry.settings != _DEFAULTS:
+            registry.configure(_DEFAULTS)
+
+    def abandon(self) -> None:
+        """Closes what a failed setup or an interrupt left open."""
+        for check in (self.call_check, self.setup_check):
+            if check:
+                check.discard()
+        self.call_check = self.setup_check = None
+
+    @property
+    def circumstances(self) -> Circumstances:
+        """What the judge needs to know of the simulation."""
+        current = self.scope
+        simulated = runtime.current().simulated
+        return Circumstances(
+            simulated, current.trusted, current.doubt, current.guessed_valid, current.computed
+        )
+
+    @property
+    def wants_setup(self) -> bool:
+        """True if a budget includes the test's function-scoped fixtures."""
+        return any(declaration.include_setup for declaration in self.declared)
+
+    @property
+    def has_new_markers(self) -> bool:
+        """True if something has added a marker since they were read."""
+        return self._count_marks() != self._marks_seen
+
+    def _count_marks(self) -> int:
+        return sum(mark.name in markers.HELP for mark in self.item.iter_markers())
+
+    def before_setup(self) -> None:
+        """Reads the markers, if anything asks for more than the defaults."""
+        __tracebackhide__ = True
+        if self._options.declares_for_all or self._uses_fixture or markers.has_marker(self.item):
+            self._declare()
+
+    def after_setup(self) -> None:
+        """Reads the markers that fixtures have added, and calls the callable limits."""
+        __tracebackhide__ = True
+        if self.has_new_markers:
+            wanted = self.wants_setup
+            self._declare()
+            if self.wants_setup and not wanted:
+                raise SetupError("include_setup: a fixture added this marker too late")
+        try:
+            self.declared = [markers.with_values(self.item, each) for each in self.declared]
+        except markers.BadMarker as error:
+            if self.scope.doubt and not self.scope.trusted:
+                raise  # It may have divided by a zero that a thread read.
+            raise SetupError(str(error)) from None
+
+    def use_fixture(self) -> None:
+        """The `devmem` fixture is being made, perhaps by name while the test runs."""
+        if not self._uses_fixture:
+            self._uses_fixture = True
+            self._choose_allocator()
+
+    def _declare(self) -> None:
+        __tracebackhide__ = True
+        self._marks_seen = self._count_marks()
+        try:
+            self.declared = markers.declarations(self.item, self._options)
+            self.debug = markers.debug_modes(self.item, self._options)
+            self.scope.trusted = markers.trusts_estimates(self.item, self._options)
+            self.scope.emulates = markers.emulates(self.item) or not self._options.emulate
+        except markers.BadMarker as error:
+            raise SetupError(str(error)) from None
+        for declaration in self.declared:
+            if not declaration.budget.opts_out:
+                self._suite.policy.require(declaration.budget.device)
+        self._choose_allocator()
+
+    def _choose_allocator(self) -> None:
+        self.measured = bool(self.measured or self.declared or self._uses_fixture or self.debug)
+        if not self.measured:
+            return
+        budgets = (declaration.budget for declaration in self.declared)
+        has_marker = any(not (budget.suite_wide or budget.opts_out) for budget in budgets)
+        chosen = self._options.allocator
+        bfc = chosen == "bfc" if chosen else self._uses_fixture or has_marker
+        debug = self.debug if self.scope.computes else frozenset()
+        if bfc or debug:
+            registry.configure(Settings(bfc, "guard" in debug, "nan" in debug))
+
+    def _budgets(self, *, of_setup: bool) -> list[Budget]:
+        """The budgets of one window. The others bound nothing there, but keep their precedence."""
+        budgets = []
+        for declaration in self.declared:
+            in_setup = declaration.include_setup and (of_setup or self.setup_check is not None)
+            budget = declaration.budget
+            applies = in_setup == of_setup
+            budgets.append(budget if applies else budget._replace(limit=None, at_least=None))
+        return budgets
+
+    def _settle(self) -> None:
+        """Removes what earlier tests could add to a figure that is judged or stored."""
+        if self.declared or self._uses_fixture or self._suite.baselines:
+            # pytest drops the last failure, and so its arrays, only once our window is open.
+            held = [vars(sys).pop(f"last_{n}", None) for n in ("type", "value", "traceback", "exc")]
+            if any(item is not None for item in held):
+                held.clear()
+                gc.collect()
+            registry.settle()
+
+    def open_setup(self) -> None:
+        """Begins the window of `include_setup`, before the first function-scoped fixture."""
+        self._settle()
+        suite, budgets = self._suite, self._budgets(of_setup=True)
+        self.setup_check = Check(suite.policy, "setup and call", budgets, suite.default_device())
+
+    def close_setup(self, *, raised: bool = False) -> None:
+        """Judges the budgets that include the setup, save those whose limit was never called."""
+        if check := self.setup_check:
+            self.declared = [each for each in self.declared if not each.pending]
+            check.budgets, self.setup_check = self._budgets(of_setup=True), None
+            self.verdicts += check.close(raised=raised)
+            self.scope.windows.append(check.measurement)
+
+    def open_call(self, *, has_listeners: bool) -> None:
+        """Begins the call phase. With `has_listeners`, a hook is given its whole measurement."""
+        suite, options = self._suite, self._options
+        self.called, self.blocks_of_fixtures = True, (*self.scope.open_budgets,)
+        if suite.baselines and suite.baselines.isolates_caches:
+            self._cache_marks += filter(None, (each.mark_caches() for each in registry.active))
+        if not self.measured:
+            return
+        if options.shows_figures and registry.may_see_gpus and not options.dry_run:
+            self._free_before = registry.free_outside_pools()
+        if self.setup_check is None:
+            self._settle()
+        _native.reset_all_stats()
+        has_budget = any(not declaration.budget.opts_out for declaration in self.declared)
+        self.call_check = Check(
+            suite.policy,
+            "call",
+            self._budgets(of_setup=False),
+            suite.default_device(),
+            stacks=options.records_all_stacks or has_budget,
+            curve=options.keeps_curves,
+            costs=options.keeps_curves or has_listeners,
+        )
+        if options.profile or options.advise:
+            self.call_check.start_profile(device_timing=bool(options.profile))
+
+    def note_refusal(self, request: _native.GuessRow, library: str) -> None:
+        """Keeps what was live as an allocator refused a request, in case the test fails of it."""
+        if self.call_check:
+            self._refusal = refusals.describe(request, library)
+
+    def _note_doubt(self, doubt: Doubt) -> None:
+        """The test may catch its stop, or run on. What it allocates then guards nothing."""
+        if self._first_doubt is None and self.measured and not self._call:
+            self._first_doubt = stops.at_doubt(doubt)
+            if check := self.call_check:
+                self._before_doubt = check.window.snapshot()
+
+    def close_call(self, own: BaseException | None) -> Measurement | None:
+        """Ends the call phase, in which the test raised `own`. None if it was not measured."""
+        if (check := self.call_check) is None:
+            return None
+        self.call_check = None
+        histories = out_of_memory.histories(check.window) if is_out_of_memory(own) else None
+        compare = functools.partial(self._compare, own)
+        self.verdicts += check.close(compare, raised=own is not None)
+        self.close_setup(raised=own is not None)
+        self._call = call = check.measurement
+        if own is not None and histories is not None:
+            note = out_of_memory.note(own, self._refusal, call, histories)
+            self._extras["diagnosis"] = note
+            self.item.add_report_section("call", "devmem", note)
+        if self._free_before:
+            free, before = registry.free_outside_pools(), self._free_before
+            self._extras["outside"] = {d: max(0, before[d] - free[d]) for d in before if d in free}
+        if check.profile:
+            self._keep(check.profile, call)
+        return call
+
+    def _compare(self, own: BaseException | None, call: Measurement) -> list[Verdict]:
+        """Works out the figures that a baseline keeps, and compares them."""
+        declared = [declaration.budget for declaration in self.declared]
+        named = [device for _, device in applying(declared, call)]
+        devices = device_results(call, named)
+        unmeasured = tuple(sorted({each.reason for each in call.unmeasured if not each.only}))
+        is_idle = not (named or unmeasured or any(usage.total for usage in devices.values()))
+        read = self._first_read({name: usage.total for name, usage in devices.items()})
+        until, trusted_read = (None, read) if self.scope.trusted else (read, None)
+        if own is not None and until is None:
+            until = stops.at_exception(own, self.code.place())
+        self._figures = CallFigures(devices, unmeasured, until, trusted_read, is_idle)
+        return self._against_baseline(call)
+
+    def _against_baseline(self, call: Measurement | None) -> list[Verdict]:
+        if not (self._options.compare and self._suite.baselines):
+            return []
+        self._comparison, verdicts = self._suite.baselines.compare(self.item, self._figures, call)
+        return verdicts
+
+    def _first_read(self, totals: dict[str, int]) -> Stop | None:
+        """It carries figures of its own only where the call phase's `totals` rose after it."""
+        stop, before = self._first_doubt, self._before_doubt
+        if stop is None:
+            return None
+        earlier = {usage.device: usage.total for usage in before.usages} if before else {}
+        if all(total == earlier.get(device, 0) for device, total in totals.items()):
+            return stop
+        devices = device_results(before) if before else {CPU: NO_MEMORY}
+        return Stop(stop.kind, stop.line, stop.place, devices)
+
+    def _keep(self, profile: "Profile", call: Measurement) -> None:
+        """Takes what is wanted of a profile, which is too large to be kept."""
+        from pytest_devmem.profiler.files import save_profile
+
+        options = self._options
+        if options.advise and options.keeps_curves:
+            shown = dict.fromkeys([*call.judged, *(verdict.device for verdict in self.verdicts)])
+            used = [device for device in shown if call.on(device).peak]
+            self._extras["advice"] = tuple(
+                AdviceResult(
+                    kind=item.kind,
+                    file=sites.short_path(item.file),
+                    line=item.line,
+                    peak_after=item.peak_after,
+                    text=str(item),
+                    device=device,
+                )
+                for device in used
+                for item in profile.advice_for(device)
+            )
+            self._extras["no_advice"] = {d: why for d in used if (why := profile.why_no_advice(d))}
+        if options.profile:
+            try:
+                save_profile(profile, options.profile, self.item.nodeid)
+            except FileRefused as error:
+                self._notes += (str(error),)
+
+    def result(self) -> TestResult:
+        """The test's result, but for pytest's own outcome. Blocks can end as late as teardown."""
+        current, call = self.scope, self._call
+        doubt = call.doubt if call else None
+        if call is None:
+            if self._first_doubt and not current.trusted:
+                self._figures, doubt = CallFigures({}, until=self._first_doubt), current.doubt
+            self._against_baseline(None)
+        budgets: tuple[BudgetResult, ...] = ()
+        windows: tuple[WindowResult, ...] = ()
+        if self.verdicts or current.windows:
+            budgets = budget_results(self.verdicts, current.windows)
+            budgets += budget_results(current.verdicts, current.windows, of_blocks=True)
+            windows = window_results(current.windows, [*self.verdicts, *current.verdicts])
+        figures = self._figures
+        return TestResult(
+            nodeid=self.item.nodeid,
+            outcome="passed",
+            budgets=budgets,
+            devices=figures.devices,
+            windows=windows,
+            judged=call.judged if call else (),
+            doubt=printable(str(doubt)) if doubt else None,
+            assumptions=tuple([printable(str(each)) for each in call.assumptions]) if call else (),
+            unmeasured=figures.unmeasured,
+            baseline=self._comparison,
+            notes=(*self._notes, *self._blind_spots(has_budgets=bool(budgets))),
+            until=figures.until,
+            trusted_read=figures.trusted_read,
+            process=_process(os.getpid()),
+            **self._extras,
+        )
+
+    def _blind_spots(self, *, has_budgets: bool) -> list[str]:
+        notes = [
+            f"{name} is loaded, and the memory that it allocates is not counted in any budget"
+            for name in (registry.untracked_libraries() if has_budgets else ())
+        ]
+        if self.debug and not self.scope.computes:
+            notes.append("the debug allocators cannot check anything in a dry run")
+        elif self.debug and self.scope.computed.left_out:
+            notes.append("the debug allocators did not check kernels past --devmem-emulate-limit")
+        return notes
+
+
+@functools.cache
+def _process(pid: int) -> ProcessResult:
+    return ProcessResult(os.environ.get("PYTEST_XDIST_WORKER", "main"), pid)

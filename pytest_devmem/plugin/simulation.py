@@ -1,0 +1,188 @@
+"""Reads of values that no kernel has computed: they stop a test, or count for the tests after."""
+
+import functools
+from collections.abc import Callable, Generator
+from pathlib import Path
+from types import ModuleType
+from typing import Any, final
+
+import pytest
+
+from pytest_devmem import _native
+from pytest_devmem.card.import_reads import ImportReads
+from pytest_devmem.judge.messages import skip_reason
+from pytest_devmem.measure import runtime, scope, sites
+from pytest_devmem.model.caveats import Computed, Doubt
+from pytest_devmem.plugin.internals import ABORTS, StoppedAtRead
+from pytest_devmem.plugin.outcome import conclude
+from pytest_devmem.plugin.run import Attempt
+
+_READS = pytest.StashKey["CollectionReads"]()
+_DOUBT = pytest.StashKey[Doubt]()
+_COMPUTED = pytest.StashKey[Computed]()
+
+
+@final
+class CollectionReads:
+    """The reads outside any test, and the tests that each of them counts for.
+
+    It has to start before the first conftest is imported.
+    """
+
+    def __init__(self, config: pytest.Config, *, trusted: bool) -> None:
+        self._config, self._trusted, self._imports = config, trusted, ImportReads()
+        self._in_a_hook: Doubt | None = None  # Its value could have gone anywhere.
+        self._of_plugins: dict[Path, Doubt | None] = {}  # by a test's folder
+        self._outside = outside = scope.Scope(trusted=trusted)
+        outside.doubt_listeners.append(self._note_outside)
+        scope.enter(outside)
+        sites.set_root(str(config.rootpath))
+        config.add_cleanup(self._imports.stop_watching)
+        config.add_cleanup(lambda: scope.leave(outside))
+        config.stash[_READS] = self
+        config.pluginmanager.register(self, "devmem-collection-reads")
+
+    def _note_outside(self, doubt: Doubt) -> None:
+        # Once tests run, only a thread that outlived its test can read between two of them.
+        if not self._imports.note(doubt) and not self._of_plugins:
+            self._in_a_hook = self._in_a_hook or doubt
+
+    def note_in_test(self, doubt: Doubt) -> None:
+        """Marks the modules that are being imported as a test or a collector meets this doubt."""
+        self._imports.note(doubt)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        """Notes what a collector reads, and skips it if it fails after that."""
+        collecting = scope.Scope(trusted=self._trusted)
+        collecting.doubt_listeners.append(self.note_in_test)
+        scope.enter(collecting)
+        try:
+            report = yield
+            runtime.current().poll()
+        finally:
+            scope.leave(collecting)
+        collector.stash[_COMPUTED] = collecting.computed
+        if (read := collecting.computed.free_memory) and Path(read.file) != collector.path:
+            # A module is imported once, so later test modules may share a size that it keeps.
+            self._outside.add_computed(Computed(free_memory=read))
+        doubt = collecting.doubt
+        if isinstance(collector, pytest.Module) and report.passed:
+            # Another module may have imported this one first.
+            doubt = doubt or self._imports.doubt_of(collector.obj)
+        if doubt:
+            collector.stash[_DOUBT] = doubt
+        if report.failed and not self._trusted and (doubt := self._doubt_above(collector)):
+            report.outcome = "skipped"
+            report.longrepr = (str(collector.path), 1, f"Skipped: {skip_reason((), doubt)}")
+        return report
+
+    def _doubt_above(self, node: pytest.Collector | pytest.Item) -> Doubt | None:
+        stashed = (each.stash[_DOUBT] for each in node.listchain() if _DOUBT in each.stash)
+        return next(stashed, None) or self._in_a_hook
+
+    def computed_before(self, item: pytest.Item) -> Computed:
+        """What the card came up with for the test's module and conftests, as they were imported."""
+        above = (node.stash[_COMPUTED] for node in item.listchain() if _COMPUTED in node.stash)
+        return functools.reduce(Computed.merged, above, self._outside.computed)
+
+    def doubt_of(self, item: pytest.Item) -> Doubt | None:
+        """The read whose value the test's module, conftests or plugins may hold."""
+        folder = item.path.parent
+        if folder not in self._of_plugins:
+            self._of_plugins[folder] = self._doubt_of_plugins(folder)
+        return self._doubt_above(item) or self._of_plugins[folder]
+
+    def _doubt_of_plugins(self, folder: Path) -> Doubt | None:
+        """A conftest serves the tests in its own folder and below. Any other plugin serves all."""
+        for plugin in self._config.pluginmanager.get_plugins():
+            if isinstance(plugin, ModuleType) and (doubt := self._imports.doubt_of(plugin)):
+                path = Path(plugin.__file__ or "")
+                if path.name != "conftest.py" or folder.is_relative_to(path.parent):
+                    return doubt
+        return None
+
+
+def _stop(doubt: Doubt) -> BaseException:
+    return StoppedAtRead(skip_reason((), doubt))
+
+
+@final
+class SimulatedPhases:
+    """Reads stop only a test's own phases. Between them pytest is at work, and must go on."""
+
+    def __init__(self, config: pytest.Config, attempt_at: Callable[[pytest.Item], Attempt]) -> None:
+        self._reads, self._attempt_at = config.stash[_READS], attempt_at
+        self._in_call: Attempt | None = None
+
+    def inherit_reads(self, attempt: Attempt) -> None:
+        """A value that was read on import may be in any global that the test can reach."""
+        __tracebackhide__ = True
+        attempt.scope.add_computed(self._reads.computed_before(attempt.item))
+        if doubt := self._reads.doubt_of(attempt.item):
+            attempt.scope.meet(doubt)
+
+    def _stopping(self, attempt: Attempt) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        attempt.scope.stop_at_read = _stop
+        try:
+            return (yield)
+        finally:
+            attempt.scope.stop_at_read = None
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        """Ends a test whose fixtures have read, with the verdicts that are in by then."""
+        __tracebackhide__ = True
+        attempt = self._attempt_at(item)
+        scope, own = attempt.scope, None
+        _native.take_deferred_error()  # An earlier test may have caught PyTorch's error for it.
+        scope.doubt_listeners.append(self._reads.note_in_test)
+        try:
+            yield from self._stopping(attempt)
+        except ABORTS:
+            raise
+        except BaseException as error:
+            own = error
+        runtime.current().poll()
+        # A thread may have read, or a fixture may have caught its stop.
+        if own is None and (scope.trusted or not scope.doubt):
+            return
+        try:
+            if scope.doubt:
+                attempt.close_setup()
+            verdicts = [*attempt.verdicts, *scope.take_unanswered()]
+            own = conclude(own, verdicts, attempt.circumstances)
+            if own is not None:
+                raise own
+        finally:
+            own = None  # A cycle through this frame would keep the arrays.
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        """Lets a read stop the test itself."""
+        __tracebackhide__ = True
+        self._in_call = self._attempt_at(item)
+        try:
+            return (yield from self._stopping(self._in_call))
+        finally:
+            self._in_call = None
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
+        """Lets a read stop the fixtures' finalizers."""
+        __tracebackhide__ = True
+        return (yield from self._stopping(self._attempt_at(item)))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, call: Any) -> None:
+        """A subtest's failure is reported from inside the call, and never reaches its wrapper."""
+        if self._in_call and call.excinfo:
+            outcome = conclude(call.excinfo.value, (), self._in_call.circumstances)
+            if outcome is not call.excinfo.value and isinstance(outcome, pytest.skip.Exception):
+                try:
+                    raise outcome
+                except pytest.skip.Exception:
+                    call.excinfo = pytest.ExceptionInfo.from_current()

@@ -21,7 +21,7 @@ def test_cpu_work_is_judged_and_gpu_work_is_skipped(run_inner, pytester):
     result.assert_named_outcomes()
 
 
-def test_a_guard_from_a_gpu_is_lost_and_never_improved(run, pytester):
+def test_a_guard_from_a_gpu_is_lost(run, pytester):
     """CuPy saves the guards, as a CUDA build would. One ends at a read, on the line that skips."""
     source = """
         import functools, os, torch

@@ -1,4 +1,4 @@
-"""`compare-gpu` and `record-gpu`. The figures here are arithmetic, and are not from a GPU."""
+"""`tools/gpu-visit --compare`. The figures here are arithmetic, and are not from a GPU."""
 
 import json
 import os
@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from gpu import figures, recording, supervisor
+from gpu.main import main
+from gpu.parts import PARTS
 
 from pytest_devmem import _native
-from pytest_devmem.cli import main
-from pytest_devmem.cli.gpu import figures, recording, supervisor
-from pytest_devmem.cli.gpu.parts import PARTS
 from pytest_devmem.errors import Unsupported
 
 MiB, GiB = 2**20, 2**30
@@ -25,7 +25,7 @@ def compare(tmp_path, capsys):
     def compare(workloads, version=2, **head):
         document = {"version": version, "cupy": "14", "card": CARD, "workloads": workloads, **head}
         (tmp_path / "figures.json").write_text(json.dumps(document))
-        status = main(["compare-gpu", "--against", str(tmp_path / "figures.json")])
+        status = main(["--compare", str(tmp_path / "figures.json")])
         return status, "".join(capsys.readouterr())
 
     return compare
@@ -80,12 +80,18 @@ def test_a_rehearsal_is_not_taken_for_a_card(compare, mark):
     assert "is from a rehearsal" in out
 
 
-@pytest.mark.parametrize("command", ["compare-gpu", "record-gpu"])
-def test_no_figures_are_written_without_a_gpu(command, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert main([command, "-o", str(tmp_path / "figures.json")]) == 2
-    assert not list(tmp_path.iterdir())
-    assert "no GPU" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("head", "message"),
+    [
+        ({"version": 3}, "its format version 3 is newer than 2"),
+        ({"version": 0}, "$.version"),
+        ({"card": {**CARD, "memory": -1}}, "$.card.memory"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(compare, head, message):
+    status, out = compare({}, **head)
+    assert status == 2
+    assert message in out
 
 
 def test_a_query_is_in_one_part_only():
@@ -135,4 +141,4 @@ def test_the_commands_work_in_a_checkout_after_an_ordinary_install(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "tests" / "data" / "gpu").glob("*.json")))
 def test_against_figures_from_a_real_gpu(path):
-    assert main(["compare-gpu", "--against", str(path)]) == 0
+    assert main(["--compare", str(path)]) == 0

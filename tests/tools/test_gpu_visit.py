@@ -5,13 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
+from gpu import figures, recording
+from gpu.main import main
+from gpu.parts import PARTS
 
-from pytest_devmem.cli import main
-from pytest_devmem.cli.gpu import figures, recording
-from pytest_devmem.cli.gpu.parts import PARTS
 from pytest_devmem.errors import FileRefused
-from pytest_devmem.model.results import from_json
 
 ROOT = Path(__file__).parents[2]
 CUPY_PARTS = [name for name, part in PARTS.items() if part.library == "cupy"]
@@ -50,8 +50,8 @@ def test_a_rehearsal_in_two_commands(tmp_path, capsys):
         name.endswith("_bufferSize") for o in found.workloads.values() for name, _ in o.answers
     )
 
-    assert main(["compare-gpu", "--against", str(path)]) == 2
-    assert main(["compare-gpu", "--against", str(path), "--rehearse"]) == 0
+    assert main(["--compare", str(path)]) == 2
+    assert main(["--compare", str(path), "--rehearse"]) == 0
     assert "0 wrong, 0 not compared" in capsys.readouterr().out
 
 
@@ -72,9 +72,11 @@ def test_an_error_a_fault_and_a_crash_each_cost_one_query(tmp_path):
 def test_a_rehearsal_does_not_add_to_a_cards_file(tmp_path):
     path = tmp_path / "figures.json"
     card = {"name": "none", "memory": 1, "multiprocessors": 1, "capability": [9, 0]}
-    figures.write(path, from_json({"card": card, "cupy": "14", "workloads": {}}, figures.Figures))
+    figures.write(
+        path, msgspec.convert({"card": card, "cupy": "14", "workloads": {}}, figures.Figures)
+    )
     with pytest.raises(FileRefused, match=r"is from none .* this is H100 \(simulated\)"):
-        recording.begin(path, rehearse=True, resume=True)
+        recording.begin(path, rehearse=True)
 
 
 @pytest.mark.parametrize(

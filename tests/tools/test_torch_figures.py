@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pytest
+from gpu import comparison, figures, recording
+from gpu.parts import PARTS
 from msgspec.structs import replace
 
-from pytest_devmem.cli.gpu import comparison, figures, recording
-from pytest_devmem.cli.gpu.parts import PARTS
 from pytest_devmem.compute.start import can_emulate
 
 pytestmark = pytest.mark.torch_cuda

@@ -3,13 +3,21 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pytest_devmem.files import check_replaceable, read_json, write_atomically
-from pytest_devmem.model.results import Count, Record, to_json
+import msgspec
 
-VERSION = 2  # Version 1 has only the peaks of the part "cupy".
+from pytest_devmem.errors import FileRefused
+from pytest_devmem.files import check_replaceable, write_atomically
+
+VERSION = 2
 _START = re.compile(rb'\W*"card"\s*:')
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Frozen plain data. A field that has its default value is left out of the JSON."""
 
 
 class CardFacts(Record, frozen=True):
@@ -54,8 +62,21 @@ class Figures(Record, frozen=True):
         return self.rehearsal or "(simulated)" in self.card.name
 
 
+class _Header(Record, frozen=True):
+    version: Annotated[int, msgspec.Meta(ge=1)]
+
+
 def read(path: Path) -> Figures:
-    return read_json(path, "file of GPU figures", Figures, VERSION)
+    """Version 1 has only the peaks of the part "cupy". Its other fields get their defaults."""
+    try:
+        document = json.loads(path.read_bytes())
+        version = msgspec.convert(document, _Header).version
+        if version <= VERSION:
+            return msgspec.convert(document, Figures)
+        problem = f"its format version {version} is newer than {VERSION}"
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
+        problem = str(error)
+    raise FileRefused(f"cannot read the file of GPU figures {path}: {problem}")
 
 
 def check_output(path: Path) -> None:
@@ -64,7 +85,7 @@ def check_output(path: Path) -> None:
 
 def write(path: Path, figures: Figures) -> None:
     """Each query has a line of its own, which keeps the file short and its diffs readable."""
-    head = {**to_json(figures), "version": VERSION}
+    head = {**msgspec.to_builtins(figures), "version": VERSION}
     rows = [f"{json.dumps(key)}: {json.dumps(row)}" for key, row in head.pop("workloads").items()]
     write_atomically(
         path, [json.dumps(head)[:-1], ', "workloads": {\n', ",\n".join(rows), "\n}}\n"]

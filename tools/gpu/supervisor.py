@@ -13,11 +13,12 @@ from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
-from pytest_devmem.cli.gpu.figures import CardFacts, Figures, Outcome
+from gpu.figures import CardFacts, Figures, Outcome, Record
+from gpu.steps import ROOT
 from pytest_devmem.errors import Unsupported
-from pytest_devmem.model.results import Record, from_json, to_json
 
 STARTING = "starting"
 _PATIENCE = 120  # seconds, for a part's set-up or for one query
@@ -39,7 +40,7 @@ class _WorkerFailed(Unsupported):
 def describe_card(rehearse: bool) -> Figures:
     """The card and the libraries' versions, with no figures yet."""
     with contextlib.closing(_messages(Job(rehearse=rehearse), math.inf)) as messages:
-        return from_json(next(messages), Figures)
+        return msgspec.convert(next(messages), Figures)
 
 
 def outcomes(job: Job, deadline: float = math.inf) -> Iterator[tuple[str, Outcome]]:
@@ -55,7 +56,7 @@ def outcomes(job: Job, deadline: float = math.inf) -> Iterator[tuple[str, Outcom
                 for message in said:
                     running = message == STARTING
                     if not running:
-                        yield left.pop(0), from_json(message, Outcome)
+                        yield left.pop(0), msgspec.convert(message, Outcome)
                     if not left:
                         return
         except _WorkerFailed as failure:
@@ -76,9 +77,10 @@ def _messages(job: Job, deadline: float) -> Generator[Any, None, None]:
 
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "wb") as log:
         order = Path(folder, "job.json")
-        order.write_text(json.dumps(to_json(job)))
-        command = [sys.executable, "-m", "pytest_devmem.cli.gpu.worker", str(order)]
-        worker = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log)
+        order.write_bytes(msgspec.json.encode(job))
+        command = [sys.executable, "-m", "gpu.worker", str(order)]
+        # There Python finds the worker, and not the checkout's unbuilt package.
+        worker = subprocess.Popen(command, cwd=ROOT / "tools", stdout=subprocess.PIPE, stderr=log)
         threading.Thread(target=listen, args=[worker.stdout], daemon=True).start()
         try:
             while (seconds := min(_PATIENCE, deadline - time.monotonic())) > 0:

@@ -7,7 +7,7 @@ Its text is its key in a file of figures, so a query that is reworded loses its 
 import zlib
 from typing import NamedTuple
 
-from pytest_devmem.cli.gpu.parts import (
+from gpu.parts import (
     cccl,
     cufft,
     cupy_corpus,

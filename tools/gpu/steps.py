@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -17,12 +18,13 @@ class Refused(Exception):
     """The visit cannot start. The text says what to do."""
 
 
-def run_python(arguments, deadline):
+def run_python(arguments: Sequence[str | Path], deadline: float) -> tuple[int | None, str]:
     """Its exit status and output. The status is None if it was stopped at the deadline."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
             [sys.executable, *arguments], stdout=log, stderr=log, start_new_session=True
         )
+        status: int | None
         try:
             status = process.wait(max(0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:

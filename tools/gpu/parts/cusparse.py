@@ -22,5 +22,5 @@ QUERIES = [
     f"a, x, b = band({n}, {width}, {dtype!r}); {call}"
     for n, width in ((100, 3), (600, 600), (4000, 30), (100000, 1), (100000, 10), (1000000, 3))
     for dtype in ("f4", "f8", "c8", "c16")
-    for call in _CALLS + _DENSE_CALLS * (n <= 4000)
+    for call in (_CALLS + _DENSE_CALLS if n <= 4000 else _CALLS)
 ]

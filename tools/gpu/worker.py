@@ -13,12 +13,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, final
 
+import msgspec
+
+from gpu.figures import Block, CardFacts, Figures, Outcome
+from gpu.parts import PARTS, Part
+from gpu.supervisor import STARTING, Job
 from pytest_devmem.api.facade import Devmem
 from pytest_devmem.card.cards import CARDS, Card
 from pytest_devmem.card.start import start_dry_run
-from pytest_devmem.cli.gpu.figures import Block, CardFacts, Figures, Outcome
-from pytest_devmem.cli.gpu.parts import PARTS, Part
-from pytest_devmem.cli.gpu.supervisor import STARTING, Job
 from pytest_devmem.compute.start import start_emulation
 from pytest_devmem.compute.sticky import StickyErrors
 from pytest_devmem.errors import EndlessRead
@@ -26,7 +28,6 @@ from pytest_devmem.measure import runtime, scope
 from pytest_devmem.measure.backend import Settings
 from pytest_devmem.measure.imports import installed_version
 from pytest_devmem.measure.registry import registry
-from pytest_devmem.model.results import from_json, to_json
 
 _GPU = "GPU:0"
 
@@ -155,7 +156,7 @@ def main(job: Job) -> None:
     os.dup2(2, 1)  # What a library prints must not land among the results.
 
     def send(result: object) -> None:
-        print(json.dumps(to_json(result)), file=results, flush=True)
+        print(json.dumps(msgspec.to_builtins(result)), file=results, flush=True)
 
     if card := job.dry_on:
         start_dry_run(
@@ -177,4 +178,4 @@ def main(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    main(from_json(json.loads(Path(sys.argv[1]).read_text()), Job))
+    main(msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=Job))

@@ -4,42 +4,47 @@ The results go into FOLDER as they come: tests.json and figures.json. The same c
 where the last one stopped, on any machine with the same card and libraries that has those files.
 
 Exit status: 0 all is done, 1 done but something failed, 2 it could not start, 3 time ran out.
+
+With --compare FILE it runs a file's queries on the simulated card instead, and prints each
+difference. It then exits with 1 if a figure is wrong, and with 3 if nothing could be compared.
 """
 
 import argparse
+import contextlib
 import fcntl
 import os
 import runpy
-import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-from visit import build, gpu_tests
-from visit.steps import DONE, FAILED, REFUSED, ROOT, UNFINISHED, Refused
+from gpu import build, gpu_tests
+from gpu.steps import DONE, REFUSED, ROOT, UNFINISHED, Refused
 
 _RECORDED = ["device", "cupy", "torch", "cusolver", "cusparse", "cccl", "cufft"]
 _PARTS = ["build", "tests", *_RECORDED]
 
 
-def _positive(text):
+def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
     return int(text)
 
 
-def _path(text):
+def _path(text: str) -> Path:
     return Path(text).resolve()
 
 
-def _parse():
+def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "pytest-devmem"
-    add("folder", metavar="FOLDER", type=_path)
+    add("folder", metavar="FOLDER", nargs="?", type=_path)
     add("parts", metavar="PART", nargs="*", help=f"by default all of {', '.join(_PARTS)}")
+    add("--compare", type=_path, metavar="FILE", help="compare the dry run with these figures")
     add("--seconds", type=_positive, default=450, help="stop after this long (default 450)")
     add("--wheels", type=_path, metavar="DIR", help="wheels of packages that this Python lacks")
     add(
@@ -53,14 +58,16 @@ def _parse():
     add("--retry", action="store_true", help="run again what failed before")
     add("--sample", type=_positive, metavar="N", help="only N tests or queries of each part")
     add("--rehearse", action="store_true", help="run on the emulator, into rehearsal-*.json")
-    chosen = parser.parse_intermixed_args()
+    chosen = parser.parse_intermixed_args(arguments)
+    if bool(chosen.folder) == bool(chosen.compare):
+        parser.error("give either a FOLDER to record into, or --compare FILE")
     if unknown := [part for part in chosen.parts if part not in _PARTS]:
         parser.error(f"unknown part {unknown[0]!r}: choose from {', '.join(_PARTS)}")
     if chosen.wheels and not any(chosen.wheels.glob("*.whl")):
         parser.error(f"there are no wheels in {chosen.wheels}")
     if chosen.wheels and chosen.no_build:
         parser.error("--wheels has no effect with --no-build")
-    if chosen.rehearse and chosen.folder.is_relative_to(ROOT / "tests"):
+    if chosen.rehearse and chosen.folder and chosen.folder.is_relative_to(ROOT / "tests"):
         parser.error(
             "a rehearsal's figures are not a card's, and must not be stored with the tests"
         )
@@ -68,9 +75,10 @@ def _parse():
     return chosen
 
 
-def _prepare(chosen):
+def _prepare(chosen: argparse.Namespace) -> None:
     needs_card = not chosen.rehearse and set(chosen.parts) != {"build"}
-    if needs_card and not runpy.run_path(ROOT / "pytest_devmem/measure/driver.py")["real_gpus"]():
+    driver = runpy.run_path(str(ROOT / "pytest_devmem/measure/driver.py"))
+    if needs_card and not driver["real_gpus"]():
         raise Refused("there is no GPU here. To try the visit on the emulator, add --rehearse")
     for folder in (chosen.folder, chosen.work):
         folder.mkdir(parents=True, exist_ok=True)
@@ -78,8 +86,6 @@ def _prepare(chosen):
         fcntl.flock(os.open(chosen.folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise Refused(f"another visit is writing to {chosen.folder}") from None
-    if paths := os.getenv("PYTHONPATH"):
-        os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
     os.chdir(chosen.work)
     # Each test has a new home folder, in which it would compile every kernel again.
     os.environ.setdefault("CUPY_CACHE_DIR", str(chosen.work / "cupy-kernels"))
@@ -92,26 +98,45 @@ def _prepare(chosen):
     )
 
 
-def _record(chosen, parts, path, deadline):
-    if (seconds := int(deadline - time.monotonic())) < 1:
+@contextlib.contextmanager
+def _using_the_package() -> Iterator[None]:
+    """The package can be imported only after the build. Its refusals become the visit's."""
+    try:
+        from pytest_devmem.errors import FileRefused, Unsupported
+    except ImportError as error:
+        raise Refused(f"pytest-devmem is not installed: {error}") from None
+    try:
+        yield
+    except (FileRefused, Unsupported) as error:
+        raise Refused(str(error)) from None
+
+
+def _record(chosen: argparse.Namespace, parts: list[str], path: Path, deadline: float) -> int:
+    if time.monotonic() >= deadline:
         return UNFINISHED
-    options = [f"--output={path}", f"--seconds={seconds}"]
-    options += ["--rehearse"] * chosen.rehearse + ["--retry"] * chosen.retry
-    options += [f"--sample={chosen.sample}"] if chosen.sample else []
-    status = subprocess.call(
-        [sys.executable, "-m", "pytest_devmem", "record-gpu", *parts, *options]
-    )
-    return status if status in (DONE, REFUSED, UNFINISHED) else FAILED
+    with _using_the_package():
+        from gpu import recording
+
+        return recording.run(
+            path, parts, deadline, count=chosen.sample, retry=chosen.retry, rehearse=chosen.rehearse
+        )
 
 
-def _visit(chosen):
+def _compare(chosen: argparse.Namespace) -> int:
+    with _using_the_package():
+        from gpu import comparison
+
+        return comparison.run(chosen.compare, rehearse=chosen.rehearse)
+
+
+def _visit(chosen: argparse.Namespace) -> int:
     deadline = time.monotonic() + chosen.seconds
     _prepare(chosen)
     if not chosen.no_build:
         build.build(
             chosen.work, sorted(chosen.wheels.glob("*.whl")) if chosen.wheels else [], deadline
         )
-    prefix, statuses = "rehearsal-" * chosen.rehearse, {DONE}
+    prefix, statuses = "rehearsal-" if chosen.rehearse else "", {DONE}
     if "tests" in chosen.parts:
         path = chosen.folder / f"{prefix}tests.json"
         statuses.add(gpu_tests.run(path, deadline, chosen.sample, chosen.retry))
@@ -123,14 +148,17 @@ def _visit(chosen):
     if chosen.rehearse:
         print("This was a rehearsal on the emulator. Nothing ran on a card.")
     elif figures.exists():
-        print(f"Next, on any machine: python -m pytest_devmem compare-gpu --against {figures}")
-    return REFUSED if REFUSED in statuses else max(statuses)
+        print(f"Next, on any machine: tools/gpu-visit --compare {figures}")
+    return max(statuses)
 
 
-def main():
-    sys.stdout.reconfigure(line_buffering=True)
+def main(arguments: list[str] | None = None) -> int:
+    """Runs the command line, and gives the exit status."""
+    chosen = _parse(arguments)
+    if paths := os.getenv("PYTHONPATH"):  # The children run in other folders.
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
     try:
-        return _visit(_parse())
+        return _compare(chosen) if chosen.compare else _visit(chosen)
     except (Refused, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return REFUSED

@@ -9,5 +9,5 @@ QUERIES = [
     f"x = cp.ones({items}, {dtype!r}); {call}"
     for items in (1000, 8192, 10**5, 2**22, 10**8)
     for dtype in ("u1", "i4", "f2", "f4", "f8", "c16")
-    for call in _CALLS + _HISTOGRAMS * (dtype != "c16")
+    for call in (_CALLS if dtype == "c16" else _CALLS + _HISTOGRAMS)
 ]

@@ -2,15 +2,25 @@
 
 from collections import Counter
 from itertools import zip_longest
+from pathlib import Path
 
+from gpu import figures, supervisor
+from gpu.figures import Figures, Outcome
+from gpu.parts import PARTS, device
 from pytest_devmem.backends.torch import builds
-from pytest_devmem.cli.gpu import supervisor
-from pytest_devmem.cli.gpu.figures import Figures, Outcome
-from pytest_devmem.cli.gpu.parts import PARTS, device
+from pytest_devmem.errors import FileRefused
 from pytest_devmem.measure.imports import installed_version
 from pytest_devmem.model.text import printable
 
 _EXACT, _WRONG, _LEFT_OUT = "exact", "WRONG", "not compared"
+
+
+def run(path: Path, *, rehearse: bool) -> int:
+    """Compares a file's figures, and gives the exit status."""
+    real = figures.read(path)
+    if real.simulated and not rehearse:
+        raise FileRefused(f"{path} is from a rehearsal, and not from a card")
+    return status(compare(real))
 
 
 def compare(real: Figures) -> Counter[str]:

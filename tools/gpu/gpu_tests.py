@@ -3,15 +3,17 @@
 import json
 import time
 from collections import Counter
+from pathlib import Path
+from typing import Any
 
-from visit.steps import DONE, FAILED, ROOT, UNFINISHED, Refused, run_python
+from gpu.steps import DONE, FAILED, ROOT, UNFINISHED, Refused, run_python
 
 _PYTEST = ["-m", "pytest", "-p", "devmem", "-p", "no:cacheprovider", f"--rootdir={ROOT}", "-q"]
 _PATIENCE = 330  # seconds. A test stops its own inner run at 300, and then has more to say.
 _GOOD = ("passed", "skipped")
 
 
-def run(path, deadline, sample=None, retry=False):
+def run(path: Path, deadline: float, sample: int | None, retry: bool) -> int:
     """Adds the outcomes that the file at `path` lacks, and gives the exit status."""
     results = _read(path)
     # Other test files import packages that a machine with a card need not have.
@@ -48,15 +50,15 @@ def run(path, deadline, sample=None, retry=False):
     return UNFINISHED if counts.total() < len(names) else FAILED if counts.keys() - _GOOD else DONE
 
 
-def _outcome(status, output):
+def _outcome(status: int | None, output: str) -> str:
     if status != 0:
         return "timed out" if status is None else "failed"
     return "passed" if "\n1 passed" in output else "skipped"
 
 
-def _read(path):
+def _read(path: Path) -> dict[str, dict[str, Any]]:
     try:
-        results = json.loads(path.read_text()) if path.exists() else {}
+        results: dict[str, dict[str, Any]] = json.loads(path.read_text()) if path.exists() else {}
         if all(isinstance(result["outcome"], str) for result in results.values()):
             return results
     except (ValueError, TypeError, KeyError, AttributeError):

@@ -1,1 +1,0 @@
-"""Records figures on a real card, and compares the dry run with them."""

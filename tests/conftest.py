@@ -114,7 +114,7 @@ class Run:
     def assert_named_outcomes(self):
         """Each inner test's name says how it must end, such as test_passed_equal.
 
-        One that must not pass also says why, in a comment such as `# says: exceeds max_peak`. Its
+        One that must fail or skip also says why, in a comment such as `# says: exceeds max_peak`. Its
         message must hold that text, or one of them if the function has several such comments.
         """
         wanted = {
@@ -123,7 +123,9 @@ class Run:
         assert self.outcomes, self.out
         assert self.outcomes == wanted, self.out
         reasons = self._reasons()
-        for name in (name for name, outcome in wanted.items() if outcome != "passed"):
+        for name in (
+            name for name, outcome in wanted.items() if outcome not in ("passed", "xfailed")
+        ):
             # A message may quote the line that has the comment.
             message, expected = SAYS.sub("", self.messages[name]), reasons[name.split("[")[0]]
             if not expected and not os.environ.get("SAYS"):
@@ -175,11 +177,12 @@ def run(pytester, monkeypatch):
 
 
 @pytest.fixture
-def refused(pytester):
+def refused(pytester, monkeypatch):
     """Runs pytest in this process with options that it must refuse, and gives its message."""
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
     def refused(*args):
-        result = pytester.runpytest_inprocess("-p", "no:cacheprovider", *args)
+        result = pytester.runpytest_inprocess("-p", "devmem", *args)
         assert result.ret == pytest.ExitCode.USAGE_ERROR, result.outlines
         return "\n".join(result.errlines)
 

@@ -21,10 +21,10 @@ def test_a_breach_on_another_thread_fails_the_test(run):
     result = run(
         BREACH
         + """
-        def test_failed_future_dropped(devmem):
+        def test_failed_future_dropped(devmem):  # says: CPU:0 peak 2.00 KiB exceeds max_peak 1.00 KiB
             with ThreadPoolExecutor() as pool: pool.submit(breach, devmem)
 
-        def test_failed_swallowed_there(devmem):
+        def test_failed_swallowed_there(devmem):  # says: CPU:0 peak 2.00 KiB exceeds max_peak 1.00 KiB
             def work():
                 try: breach(devmem)
                 except Exception: pass
@@ -63,22 +63,22 @@ def test_a_block_that_is_never_left_cannot_pass(run):
             with devmem.max_peak("1 KiB"):
                 while True: yield np.empty(size, "u1")
 
-        def test_failed_over(devmem):
+        def test_failed_over(devmem):  # says: CPU:0 peak 2.00 KiB exceeds max_peak 1.00 KiB
             KEPT.append(batches(devmem, 2048))
             next(KEPT[-1])
 
-        def test_error_within(devmem):
+        def test_error_within(devmem):  # says: was entered and never left
             KEPT.append(batches(devmem, 1))
             next(KEPT[-1])
 
-        def test_failed_closed_by_the_collector(devmem): next(batches(devmem, 2048))
+        def test_failed_closed_by_the_collector(devmem): next(batches(devmem, 2048))  # says: CPU:0 peak 2.00 KiB exceeds max_peak 1.00 KiB
 
         @pytest.fixture
         def around(devmem):
             with devmem.max_peak("1 KiB"): yield
 
         def test_passed_left_in_teardown(around): np.empty(1)
-        def test_error_breached_in_teardown(around): np.empty(2048)
+        def test_error_breached_in_teardown(around): np.empty(2048)  # says: CPU:0 peak 16.0 KiB exceeds max_peak 1.00 KiB
     """)
     result.assert_named_outcomes()
     assert "was entered and never left" in result.messages["test_error_within"]

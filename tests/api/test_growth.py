@@ -22,10 +22,10 @@ def test_leaks_and_what_holds_them(run):
 
         pytestmark = [pytest.mark.max_leak(0), pytest.mark.max_peak("1 MiB")]
 
-        def test_failed_global(): HISTORY["a"] = [np.empty(1000)[::2]]
-        def test_failed_cache(): table(999)
-        def test_failed_class(): Model.weights = np.empty(9)
-        def test_failed_cycle():
+        def test_failed_global(): HISTORY["a"] = [np.empty(1000)[::2]]  # says: CPU:0 leak 7.81 KiB exceeds max_leak 0 B
+        def test_failed_cache(): table(999)  # says: CPU:0 leak 7.80 KiB exceeds max_leak 0 B
+        def test_failed_class(): Model.weights = np.empty(9)  # says: CPU:0 leak 72 B exceeds max_leak 0 B
+        def test_failed_cycle():  # says: exceeds max_leak 0 B
             box = np.empty(1, object)
             box[0] = [box, np.empty(500)]
 
@@ -36,7 +36,7 @@ def test_leaks_and_what_holds_them(run):
         @pytest.mark.max_leak(800)
         def test_passed_within(): HISTORY["b"] = np.empty(100)
 
-        def test_failed_block(devmem):
+        def test_failed_block(devmem):  # says: CPU:0 leak 8 B exceeds max_leak 7 B
             with devmem.max_leak(7):
                 kept = np.empty(1)
     """

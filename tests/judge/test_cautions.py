@@ -12,9 +12,9 @@ watches_the_process = pytest.mark.skipif(not resident.available(), reason="needs
 def test_a_budget_that_saw_nothing_warns(run):
     source = """
         @pytest.mark.max_peak(1)
-        def test_failed_idle(): pass
+        def test_failed_idle(): pass  # says: saw no allocation
         @pytest.mark.max_peak(99, op="matmull")
-        def test_failed_typo(): np.empty(1)
+        def test_failed_typo(): np.empty(1)  # says: saw no op
         @pytest.mark.max_peak(0)
         def test_passed_zero(): pass
         def test_passed_suite_default(): pass
@@ -39,7 +39,7 @@ def test_a_gpu_fixture_does_not_hide_the_host(run):
     source = """
         @pytest.fixture(scope="session", autouse=True)
         def warm_up(): cp.zeros(1)
-        def test_failed_default(): np.empty(50_000_000)
+        def test_failed_default(): np.empty(50_000_000)  # says: was judged on GPU:0
         def test_passed_scalars(): np.empty(100)
         @pytest.mark.max_peak("1 MiB", device="GPU")
         def test_passed_named_device(): cp.empty(1), np.empty(50_000_000)

@@ -110,10 +110,10 @@ def test_skipped_packages_pass_the_blame_to_their_callers(suite):
 @pytest.mark.parametrize(
     ("name", "problem"), [("scikit-learn", "is not a name that can be imported"), ("libary", "")]
 )
-def test_a_package_that_cannot_be_skipped_is_refused(suite, name, problem):
-    result = suite(f"--devmem-skip-frames={name}")
-    assert result.ret == pytest.ExitCode.USAGE_ERROR
-    assert re.search(f"--devmem-skip-frames: .*'{name}'.*{problem}", result.out)
+def test_a_package_that_cannot_be_skipped_is_refused(refused, pytester, name, problem):
+    pytester.makepyfile("def test_it(): pass")
+    message = refused(f"--devmem-skip-frames={name}")
+    assert re.search(f"--devmem-skip-frames: .*'{name}'.*{problem}", message)
 
 
 def stack(size, *lines):

@@ -25,17 +25,17 @@ SOURCE = """
         gc.enable()
 
     @pytest.mark.max_peak("20 MB")
-    def test_failed_retries(): in_use = cp.empty(50 * MiB, "u1"); retry()
+    def test_failed_retries(): in_use = cp.empty(50 * MiB, "u1"); retry()  # says: exceeds max_peak 19.1 MiB
 
     @pytest.fixture
     def retried(): gc.disable(); attempt()
 
     @pytest.mark.max_peak("20 MB")
     @pytest.mark.max_peak("30 MB", "GPU:0", include_setup=True)
-    def test_failed_with_setup(retried): retry()
+    def test_failed_with_setup(retried): retry()  # says: exceeds max_peak 28.6 MiB
 
     @pytest.mark.max_peak(0)
-    def test_failed_with_a_caught_error():
+    def test_failed_with_a_caught_error():  # says: CPU:0 peak 8.00 MiB exceeds max_peak 0 B
         in_use = np.empty(MiB)
         with pytest.raises(ZeroDivisionError) as caught: 1 / 0
 
@@ -52,12 +52,12 @@ SOURCE = """
     def test_passed_between(): pass
 
     @pytest.mark.max_peak("1 MiB")
-    def test_failed_innocent():
+    def test_failed_innocent():  # says: CPU:0 peak 8.00 MiB exceeds max_peak 1.00 MiB
         go.set()
         done.wait()
 
     @pytest.mark.max_peak("1 MiB")
-    def test_failed_by_its_own_thread():
+    def test_failed_by_its_own_thread():  # says: CPU:0 peak 8.00 MiB exceeds max_peak 1.00 MiB
         thread = threading.Thread(target=prefetch)
         thread.start()
         thread.join()
@@ -76,16 +76,16 @@ SOURCE = """
     _PLAN_CACHE, MEMORY = {}, []
 
     @pytest.mark.max_leak(0)
-    def test_failed_caches():
+    def test_failed_caches():  # says: CPU:0 leak 7.50 KiB exceeds max_leak 0 B
         table(4096)
         window(256)
         _PLAN_CACHE[1] = np.empty(1024, "u1")
         MEMORY.append(np.empty(512, "u1"))
 
     @pytest.mark.max_leak(0)
-    def test_failed_memoized(): weights(512)
+    def test_failed_memoized(): weights(512)  # says: GPU:0 leak 512 B exceeds max_leak 0 B
 
-    def test_failed_growing_cache(devmem):
+    def test_failed_growing_cache(devmem):  # says: grew by 20 B over 5 calls
         sizes = iter(range(1, 9))
         devmem.assert_no_growth(lambda: table(next(sizes)))
     """

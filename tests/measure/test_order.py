@@ -13,7 +13,7 @@ def test_a_librarys_lazy_import_is_no_leak(run):
         def test_passed_import(turn): scipy.integrate.trapezoid(np.ones(40))
 
         @pytest.mark.max_leak(0)
-        def test_failed_leak_beside_an_import(): KEPT.append(scipy.signal.windows.hann(40))
+        def test_failed_leak_beside_an_import(): KEPT.append(scipy.signal.windows.hann(40))  # says: exceeds max_leak 0 B
     """).assert_named_outcomes()
 
 

@@ -20,10 +20,10 @@ def test_a_budget_holds_to_the_byte(run):
         def test_passed_equal(): use(1000)
 
         @budget
-        def test_failed_one_over(): use(1001)
+        def test_failed_one_over(): use(1001)  # says: CPU:0 peak 1001 B exceeds max_peak 1000 B
 
         @pytest.mark.max_peak(1000, at_least=500)
-        def test_failed_too_little(): use(499)
+        def test_failed_too_little(): use(499)  # says: CPU:0 peak 499 B is under at_least 500 B
     """
     )
     result.assert_named_outcomes()
@@ -36,7 +36,7 @@ def test_a_thread_a_reset_or_a_freed_array_hides_no_breach(run):
         BUDGET
         + """
         @budget
-        def test_failed_in_a_thread():
+        def test_failed_in_a_thread():  # says: CPU:0 peak 1.95 KiB exceeds max_peak 1000 B
             thread = threading.Thread(target=use, args=[2000])
             thread.start(), thread.join()
 
@@ -44,12 +44,12 @@ def test_a_thread_a_reset_or_a_freed_array_hides_no_breach(run):
         def old(): OLD.append(use(5000))
 
         @budget
-        def test_failed_old_array_freed(old):
+        def test_failed_old_array_freed(old):  # says: CPU:0 peak 4.88 KiB exceeds max_peak 1000 B
             OLD.clear()
             use(5000)
 
         @budget
-        def test_failed_despite_a_reset(devmem):
+        def test_failed_despite_a_reset(devmem):  # says: CPU:0 peak 1.95 KiB exceeds max_peak 1000 B
             use(2000)
             devmem.reset_memory_stats("CPU:0")
     """
@@ -60,12 +60,12 @@ def test_an_earlier_failure_keeps_no_array_alive(run):
     result = run(
         BUDGET
         + """
-        def test_failed_holding_an_array():
+        def test_failed_holding_an_array():  # says: assert False
             x = use(MiB)
             assert False
 
         @budget
-        def test_failed_after_it(devmem):
+        def test_failed_after_it(devmem):  # says: CPU:0 peak 1.00 MiB exceeds max_peak 1000 B
             assert devmem.get_memory_info("CPU:0")["current"] < MiB
             use(MiB)
     """
@@ -79,11 +79,11 @@ def test_a_tests_own_exception_comes_first(run):
         BUDGET
         + """
         @budget
-        def test_failed_by_itself():
+        def test_failed_by_itself():  # says: KeyError: 'mine'
             use(2000)
             raise KeyError("mine")
 
-        def test_failed_with_a_falsy_exception():
+        def test_failed_with_a_falsy_exception():  # says: test_it.Empty
             raise type("Empty", (Exception,), {"__len__": lambda self: 0})()
     """
     )
@@ -99,7 +99,7 @@ def test_a_breach_is_an_assertion_error(run):
         @pytest.mark.xfail(strict=True, raises=AssertionError)
         def test_xfailed_breach(): use(2000)
 
-        def test_failed_block(devmem):
+        def test_failed_block(devmem):  # says: CPU:0 peak 11 B exceeds max_peak 10 B
             with devmem.max_peak(10):
                 use(11)
 
@@ -114,7 +114,7 @@ def test_a_block_has_to_be_entered(run):
     run(
         BUDGET
         + """
-        def test_failed_block_never_entered(devmem):
+        def test_failed_block_never_entered(devmem):  # says: measured nothing
             devmem.max_peak(10)
     """
     ).assert_named_outcomes()
@@ -125,13 +125,13 @@ def test_budgets_on_counts_and_on_one_op(run):
         BUDGET
         + """
         @pytest.mark.max_allocations(2)
-        def test_failed_allocations(): use(1), use(1), use(1)
+        def test_failed_allocations(): use(1), use(1), use(1)  # says: CPU:0 allocations 3 exceeds max_allocations 2
 
         @pytest.mark.max_peak(1000, op="empty")
         def test_passed_op(): use(1000), use(1000), np.zeros(1000)
 
         @pytest.mark.max_peak(1000, op="zeros")
-        def test_failed_op(): np.zeros(1000)
+        def test_failed_op(): np.zeros(1000)  # says: CPU:0 peak of zeros 7.81 KiB exceeds max_peak 1000 B
     """
     ).assert_named_outcomes()
 
@@ -141,9 +141,9 @@ def test_a_budget_on_an_absent_gpu_skips(run):
         BUDGET
         + """
         @pytest.mark.max_peak(1, device="GPU:0")
-        def test_skipped_absent(): pass
+        def test_skipped_absent(): pass  # says: no such device 'GPU:0'
 
-        def test_skipped_absent_block(devmem):
+        def test_skipped_absent_block(devmem):  # says: no such device 'GPU'
             with devmem.max_peak(1, "GPU"): pass
     """
     )
@@ -157,15 +157,15 @@ def test_unittest_cases(run):
         + """
         class TestCase(unittest.TestCase):
             @budget
-            def test_failed_case(self): use(2000)
+            def test_failed_case(self): use(2000)  # says: CPU:0 peak 1.95 KiB exceeds max_peak 1000 B
             @budget
-            def test_failed_case_itself(self): use(2000), self.fail("mine")
+            def test_failed_case_itself(self): use(2000), self.fail("mine")  # says: AssertionError: mine
             @budget
-            def test_skipped_case(self): self.skipTest("no")
+            def test_skipped_case(self): self.skipTest("not today")  # says: not today
 
         class TestAsync(unittest.IsolatedAsyncioTestCase):
             @budget
-            async def test_failed_async_case(self): use(2000)
+            async def test_failed_async_case(self): use(2000)  # says: CPU:0 peak 1.95 KiB exceeds max_peak 1000 B
     """
     )
     result.assert_named_outcomes()
@@ -293,24 +293,25 @@ BAD_MARKERS = {
 
 
 def test_a_bad_marker_is_an_error_of_that_test_alone(run):
-    tests = [f"@pytest.mark.{m}\ndef test_error_{i}(): pass" for i, m in enumerate(BAD_MARKERS)]
+    tests = [
+        f"@pytest.mark.{marker}\ndef test_error_{index}(): pass  # says: {cause}"
+        for index, (marker, cause) in enumerate(BAD_MARKERS.items())
+    ]
     result = run("\n".join(["def budget(n): return 1", *tests, "def test_passed_it(): pass"]))
     result.assert_named_outcomes()
-    for index, cause in enumerate(BAD_MARKERS.values()):
-        assert cause in result.messages[f"test_error_{index}"]
 
 
 def test_markers_and_the_fixture_that_appear_late(run):
     run("""
-        def test_error_in_the_body(request): request.applymarker(pytest.mark.max_peak(1))
+        def test_error_in_the_body(request): request.applymarker(pytest.mark.max_peak(1))  # says: added after setup
     """).assert_named_outcomes()
     run("""
         @pytest.fixture
         def marks(request): request.applymarker(pytest.mark.max_peak(1))
-        def test_failed_by_a_fixture(marks): np.empty(9)
+        def test_failed_by_a_fixture(marks): np.empty(9)  # says: CPU:0 peak 72 B exceeds max_peak 1 B
     """).assert_named_outcomes()
     run("""
-        def test_failed_by_name(request):
+        def test_failed_by_name(request):  # says: CPU:0 peak 72 B exceeds max_peak 1 B
             with request.getfixturevalue("devmem").max_peak(1): np.empty(9)
     """).assert_named_outcomes()
 
@@ -320,8 +321,8 @@ def test_a_module_fixture_marks_every_test_of_its_module(run, flags):
     source = """
         @pytest.fixture(scope="module", autouse=True)
         def marks(request): request.applymarker(pytest.mark.max_peak(1))
-        def test_failed_first(): np.empty(9)
-        def test_failed_second(): np.empty(9)
+        def test_failed_first(): np.empty(9)  # says: CPU:0 peak 72 B exceeds max_peak 1 B
+        def test_failed_second(): np.empty(9)  # says: CPU:0 peak 72 B exceeds max_peak 1 B
     """
     run(source, *flags).assert_named_outcomes()
 
@@ -331,14 +332,14 @@ def test_a_module_marker_that_is_added_during_a_test_does_not_pass_it(run, flags
     source = """
         @pytest.fixture(scope="module")
         def marks(request): request.applymarker(pytest.mark.max_peak(1))
-        def test_error_too_late(request): request.getfixturevalue("marks"), np.empty(9)
-        def test_failed_next(): np.empty(9)
+        def test_error_too_late(request): request.getfixturevalue("marks"), np.empty(9)  # says: added after setup
+        def test_failed_next(): np.empty(9)  # says: CPU:0 peak 72 B exceeds max_peak 1 B
         @pytest.mark.skip
-        def test_skipped_as_ever(): pass
+        def test_skipped_as_ever(): pass  # says: unconditional skip
     """
     run(source, *flags).assert_named_outcomes()
 
 
 def test_require_gpu(run):
-    source = "@pytest.mark.max_peak(1, 'GPU:0')\ndef test_error_it(): pass"
+    source = "@pytest.mark.max_peak(1, 'GPU:0')\ndef test_error_it(): pass  # says: --devmem-require-gpu: no such device"
     run(source, "--devmem-require-gpu").assert_named_outcomes()

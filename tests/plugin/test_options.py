@@ -45,10 +45,9 @@ def test_ini_twins_work_and_the_command_line_wins(run, pytester, file, text):
         ("--devmem-compare", "record one with --devmem-save"),
     ],
 )
-def test_a_bad_option_is_refused_before_the_tests_run(run, flag, cause):
-    result = run("def test_it(): pass", flag)
-    assert (result.ret, result.outcomes) == (pytest.ExitCode.USAGE_ERROR, {})
-    assert cause in result.out
+def test_a_bad_option_is_refused_before_the_tests_run(refused, pytester, flag, cause):
+    pytester.makepyfile(test_it="def test_it(): pass")
+    assert cause in refused(flag)
 
 
 def test_each_worker_gets_one_of_the_visible_gpus(run, monkeypatch):
@@ -68,8 +67,8 @@ def test_debug_allocators(run):
         def poke(array, offset): ctypes.memset(array.ctypes.data + offset, 0, 1)
         KEPT = []
 
-        def test_failed_overrun(): poke(np.empty(10, "u1"), 10)
-        def test_failed_underrun():
+        def test_failed_overrun(): poke(np.empty(10, "u1"), 10)  # says: memory was overwritten after
+        def test_failed_underrun():  # says: memory was overwritten before
             KEPT.append(np.zeros(10, "u1"))
             poke(KEPT[0], -1)
 
@@ -114,7 +113,6 @@ def test_debug_allocators(run):
         ("devmem_gpus = 1.5", "devmem_gpus: '1.5' is not a number from 1"),
     ],
 )
-def test_a_native_toml_value_of_the_wrong_kind_is_refused_by_name(run, pytester, setting, cause):
+def test_a_native_toml_value_of_the_wrong_kind_is_refused(refused, pytester, setting, cause):
     pytester.makepyprojecttoml(f"[tool.pytest]\n{setting}")
-    result = run("def test_it(): pass")
-    assert (result.ret, cause in result.out) == (pytest.ExitCode.USAGE_ERROR, True), result.out
+    assert cause in refused()

@@ -33,8 +33,8 @@ def test_async_tests_and_doctests(run, pytester):
         async def test_failed_async(): np.empty(999)
     """
     result = run(source, "-p", "asyncio", "--devmem-max-peak=100")
-    result.assert_named_outcomes()
-    assert len(result.outcomes) == 2
+    assert result.outcomes == {"test_failed_doc.txt": "failed", "test_failed_async": "failed"}
+    assert all("7.80 KiB exceeds max_peak 100 B" in text for text in result.messages.values())
 
 
 def test_reruns_keep_one_entry_from_the_last_attempt(run):

@@ -13,7 +13,7 @@ def test_64_gib_in_little_memory_with_cupy_imported_by_a_conftest(run, pytester)
         def test_passed_big():
             cp.ones(8 << 30, "f4") * 2
 
-        def test_skipped_big_download():
+        def test_skipped_big_download():  # says: device values were read
             cp.ones(1 << 30, "f4").get()
 
         def test_passed_small():
@@ -33,7 +33,7 @@ def test_a_card_runs_out_and_shows_the_pools_fragmentation(run):
             x = cp.empty(GiB, "u1")
             assert device.mem_info[0] == 15 * GiB
 
-        def test_failed_fragmented():
+        def test_failed_fragmented():  # says: OutOfMemoryError
             cp.get_default_memory_pool().free_all_blocks()
             cp.empty(16 * GiB, "u1")
             parts = [cp.empty(size * GiB, "u1") for size in (3, 5, 3, 5)]
@@ -41,7 +41,7 @@ def test_a_card_runs_out_and_shows_the_pools_fragmentation(run):
             assert cp.get_default_memory_pool().free_bytes() == 6 * GiB
             cp.empty(4 * GiB, "u1")
 
-        def test_failed_on_the_bfc(devmem):
+        def test_failed_on_the_bfc(devmem):  # says: OutOfMemoryError
             [cp.empty(7 * GiB, "u1") for _ in range(3)]
         """
     result = run(
@@ -72,21 +72,21 @@ def test_devices_and_allocators(run):
         def test_passed_each_separately(): on(0, 1024), on(1, 1024), np.empty(MiB)
 
         @pytest.mark.max_peak(1024, device="GPU")
-        def test_failed_second(): on(1, 1025)
+        def test_failed_second(): on(1, 1025)  # says: GPU:1 peak 1.50 KiB exceeds max_peak 1.00 KiB
 
         @pytest.mark.max_peak(512)
         @pytest.mark.max_peak(2048, device="cuda:1")
         def test_passed_named_beats_none(): on(0, 512), on(1, 2048)
 
         @pytest.mark.max_peak(1, device=2)
-        def test_skipped_absent(): pass
+        def test_skipped_absent(): pass  # says: no such device 'GPU:2'
 
         @pytest.mark.parametrize("turn", [1, 2])
         @pytest.mark.max_peak(0)
         def test_passed_a_cached_fixture_still_picks_the_gpu(x, turn): np.empty(9)
 
         @pytest.mark.max_peak(1024)
-        def test_failed_using_allocator():
+        def test_failed_using_allocator():  # says: GPU:0 peak 2.00 KiB exceeds max_peak 1.00 KiB
             with cp.cuda.using_allocator(cp.cuda.MemoryPool().malloc):
                 on(0, 2048)
 
@@ -135,7 +135,7 @@ def test_auto_simulates_where_there_is_no_gpu(run, pytester):
     pytester.makeini("[pytest]\ndevmem_dry_run = auto")
     source = "def test_passed_it(devmem):\n    assert devmem.dry_run"
     run(source).assert_named_outcomes()
-    assert run(source, "--no-devmem-dry-run").outcomes == {"test_passed_it": "failed"}
+    assert run(source, "--no-devmem-dry-run").messages["test_passed_it"].startswith("assert False")
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_cupy_may_be_imported_before_the_dry_run_starts(run, pytester, file, tex
     source = """
         @pytest.mark.max_peak(1024, at_least=1024)
         def test_passed_it(): cp.ones(4) * 2
-        def test_skipped_read(): cp.ones(4).get()
+        def test_skipped_read(): cp.ones(4).get()  # says: device values were read
     """
     run(source, cupy=True).assert_named_outcomes()
 
@@ -169,8 +169,8 @@ def test_cupy_may_not_be_tracked_before_the_dry_run_starts(run, pytester):
 def test_a_kernel_with_too_few_arguments_is_an_error_of_its_test(run):
     source = """
         KERNEL = cp.RawKernel('extern "C" __global__ void k(float* a, float* b, float* c){}', "k")
-        def test_failed_one_argument(): KERNEL((1,), (1,), (cp.ones(3, "f4"),))
-        def test_failed_no_argument(): KERNEL((1,), (1,), ())
+        def test_failed_one_argument(): KERNEL((1,), (1,), (cp.ones(3, "f4"),))  # says: TypeError: the kernel k takes 3 arguments, not 1
+        def test_failed_no_argument(): KERNEL((1,), (1,), ())  # says: TypeError: the kernel k takes 3 arguments, not 0
         def test_passed_three(): KERNEL((1,), (1,), (cp.ones(3, "f4"),) * 3)
     """
     result = run(source, cupy=True)
@@ -207,13 +207,13 @@ def test_debug_allocators_say_that_they_cannot_check(run):
 def test_a_suite_on_the_host_still_counts_transfers_and_lists_skipped_tests(run):
     source = """
         @pytest.mark.max_transfer(7)
-        def test_failed_upload(): cp.asarray(np.ones(1))
+        def test_failed_upload(): cp.asarray(np.ones(1))  # says: GPU:0 transfer 8 B exceeds max_transfer 7 B
 
         @pytest.mark.max_peak(7)
-        def test_failed_host(): cp.empty(1), np.empty(1)
+        def test_failed_host(): cp.empty(1), np.empty(1)  # says: CPU:0 peak 8 B exceeds max_peak 7 B
 
         @pytest.mark.skip
-        def test_skipped_by_a_mark(): pass
+        def test_skipped_by_a_mark(): pass  # says: unconditional skip
         """
     result = run(source, "--devmem-device=cpu", "--devmem-json=report.json", cupy=True)
     result.assert_named_outcomes()

@@ -73,35 +73,35 @@ ENDINGS = """
         yield
         with Devmem().max_peak(MiB): np.empty(2 * MiB, "u1")
 
-    def test_failed_out_of_memory():
+    def test_failed_out_of_memory():  # says: Unable to allocate
         held = np.empty(7 * MiB, "u1")
         np.empty(2**60, "u1")
-    def test_failed_assertion(): assert np.empty(2 * MiB, "u1").size == 0
-    def test_skipped_inside():
+    def test_failed_assertion(): assert np.empty(2 * MiB, "u1").size == 0  # says: AssertionError: assert 2097152 == 0
+    def test_skipped_inside():  # says: no more
         np.empty(3 * MiB, "u1")
         pytest.skip("no more")
     @pytest.mark.skip
-    def test_skipped_by_a_mark(): pass
+    def test_skipped_by_a_mark(): pass  # says: unconditional skip
     @pytest.mark.xfail
     def test_xfailed(): raise ValueError(np.empty(4 * MiB, "u1").size)
     class Case(unittest.TestCase):
-        def test_failed_case(self): self.assertEqual(np.empty(5 * MiB, "u1").size, 0)
-    def test_error_in_setup(broken_setup): pass
-    def test_error_in_teardown(broken_teardown): np.empty(6 * MiB, "u1")
-    def test_skipped_undecided(): raise Undecided("nobody knows")
-    def test_failed_marker_from_a_fixture(marks): np.empty(8 * MiB, "u1")
-    def test_error_marker_too_late(request):
+        def test_failed_case(self): self.assertEqual(np.empty(5 * MiB, "u1").size, 0)  # says: AssertionError: 5242880 != 0
+    def test_error_in_setup(broken_setup): pass  # says: ValueError: setup
+    def test_error_in_teardown(broken_teardown): np.empty(6 * MiB, "u1")  # says: ValueError: teardown
+    def test_skipped_undecided(): raise Undecided("nobody knows")  # says: nobody knows
+    def test_failed_marker_from_a_fixture(marks): np.empty(8 * MiB, "u1")  # says: CPU:0 peak 8.00 MiB exceeds max_peak 1.00 MiB
+    def test_error_marker_too_late(request):  # says: added after setup
         request.applymarker(pytest.mark.max_peak(MiB))
         np.empty(9 * MiB, "u1")
     def test_passed_fixture_by_name(request):
         before = np.empty(10 * MiB, "u1")
         with request.getfixturevalue("devmem").max_peak(MiB): np.empty(MiB, "u1")
-    def test_error_block_around(block_around): np.empty(12 * MiB, "u1")
-    def test_error_block_after(block_after): np.empty(13 * MiB, "u1")
-    def test_failed_block_never_entered(request):
+    def test_error_block_around(block_around): np.empty(12 * MiB, "u1")  # says: CPU:0 peak 12.0 MiB exceeds max_peak 1.00 MiB
+    def test_error_block_after(block_after): np.empty(13 * MiB, "u1")  # says: CPU:0 peak 2.00 MiB exceeds max_peak 1.00 MiB
+    def test_failed_block_never_entered(request):  # says: measured nothing
         np.empty(14 * MiB, "u1")
         request.getfixturevalue("devmem").max_peak(MiB)
-    def test_failed_breach_that_a_thread_swallows():
+    def test_failed_breach_that_a_thread_swallows():  # says: CPU:0 peak 15.0 MiB exceeds max_peak 1.00 MiB
         def work():
             try:
                 with Devmem().max_peak(MiB): np.empty(15 * MiB, "u1")
@@ -162,7 +162,7 @@ def test_a_thread_is_put_down_to_the_test_with_no_marker_that_left_it(run):
         def test_passed_and_leaves(): threading.Thread(target=work, daemon=True).start()
         def test_passed_between(): pass
         @pytest.mark.max_peak(MiB)
-        def test_failed():
+        def test_failed():  # says: CPU:0 peak 2.00 MiB exceeds max_peak 1.00 MiB
             go.set()
             done.wait()
     """
@@ -197,7 +197,7 @@ def test_a_test_with_no_marker_that_imports_its_library_is_measured(run, pyteste
 
 def test_a_test_with_no_marker_that_starts_a_card_gets_the_note_on_running_out(run):
     source = """
-        def test_failed():
+        def test_failed():  # says: OutOfMemoryError
             from pytest_devmem.card.start import start_dry_run
             start_dry_run(capacity=GiB)
             import cupy

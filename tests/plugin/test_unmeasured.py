@@ -18,8 +18,8 @@ MIXED = """
     @pytest.mark.max_peak(None)
     def test_passed_opts_out(): np.empty(1)
     @pytest.mark.max_peak("1 MiB")
-    def test_failed_marker(): np.empty(1)
-    def test_failed_block(devmem):
+    def test_failed_marker(): np.empty(1)  # says: cannot measure here
+    def test_failed_block(devmem):  # says: cannot measure here
         with devmem.max_peak("1 MiB"): np.empty(1)
 """
 
@@ -28,9 +28,9 @@ def test_a_backend_that_cannot_start_fails_the_budgets_on_its_devices(run, pytes
     pytester.makeconftest(BROKEN.format(device="GPU"))
     result = run("""
         @pytest.mark.max_peak(99)
-        def test_failed_no_device(): np.empty(1)
+        def test_failed_no_device(): np.empty(1)  # says: the json backend could not start: no such version
         @pytest.mark.max_peak(99, "GPU:0")
-        def test_failed_not_skipped_as_absent(): pass
+        def test_failed_not_skipped_as_absent(): pass  # says: the json backend could not start: no such version
         @pytest.mark.max_peak(99, "cpu")
         def test_passed_host(): np.empty(1)
     """)
@@ -43,7 +43,7 @@ def test_every_report_says_unmeasured(run, pytester):
     pytester.makeconftest(BROKEN.format(device="CPU:0"))
     flags = ["--devmem-json=new.json", "--devmem-html=r.html", "--devmem-markdown=r.md"]
     result = run("def test_it(): pass", "--devmem-report", "--devmem-compare", *flags)
-    assert result.outcomes == {"test_it": "failed"}
+    assert "baseline on CPU:0 is unmeasured" in result.messages["test_it"]
     table = result.out.split(" devmem report ")[1]
     assert "unmeasured" in table
     assert "allocated nothing" not in table
@@ -64,7 +64,7 @@ def test_a_library_that_the_suite_has_stubbed_is_absent(run, library, stub):
         @pytest.mark.max_peak(80, at_least=80)
         def test_passed_host(): np.empty(10)
         @pytest.mark.max_peak(80, "GPU:0")
-        def test_skipped_gpu(): pass
+        def test_skipped_gpu(): pass  # says: no such device 'GPU:0'
     """
     result = run(source, "--devmem-json=report.json")
     result.assert_named_outcomes()
@@ -95,7 +95,7 @@ def test_a_broken_installation_fails_only_budgets(run, pytester, damage, cause, 
 def test_a_broken_installation_fails_the_default_budget(run, pytester):
     pytester.makepyfile(damage="import sys; sys.modules['pytest_devmem._native'] = None")
     source = """
-        def test_failed_default(): pass
+        def test_failed_default(): pass  # says: cannot measure here
         @pytest.mark.max_peak(None)
         def test_passed_opts_out(): pass
     """

@@ -1,21 +1,29 @@
-"""Reads and writes stored files, so that nothing is lost and every refusal has a name."""
+"""Reads and writes stored files, so that nothing is lost and every error names the file."""
 
 import contextlib
 import fcntl
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from pytest_devmem.errors import FileRefused
-from pytest_devmem.model.results import Value, from_json
+from pytest_devmem.model.results import Record, Value, from_json
 
 MAX_BYTES = 512 << 20
 
 
+class _Versioned(Record, frozen=True):
+    version: Annotated[int, msgspec.Meta(ge=1)]
+
+
 def check_writable(path: Path) -> None:
+    """Raises FileRefused now, so that a long run does not end with nowhere to write."""
     if path.is_dir():
         raise FileRefused(f"cannot write {path}: it is a folder")
     if path.exists() and not os.access(path, os.W_OK):
@@ -51,30 +59,31 @@ def _beside(path: Path) -> Path:
 
 
 def write_atomically(path: Path, parts: Iterable[str | bytes], name: Path | None = None) -> None:
-    """A crash or a full disk leaves the old file whole."""
-    special = _is_special(path)  # such as /dev/stdout, which must not be replaced
-    target = path if special else path.resolve()
-    temporary = target if special else _beside(target)
+    """A crash or a full disk leaves the old file whole. Errors call the file `name`."""
+    data = (p.encode(errors="backslashreplace") if isinstance(p, str) else p for p in parts)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with open(temporary, "wb") as file:
-            for part in parts:
-                file.write(
-                    part.encode(errors="backslashreplace") if isinstance(part, str) else part
-                )
-            file.flush()
-            if not special:
-                os.fsync(file.fileno())
-        if not special:
-            if target.exists():
-                temporary.chmod(target.stat().st_mode)
-            os.replace(temporary, target)
+        if _is_special(path):  # such as /dev/stdout, which must not be replaced
+            with path.open("wb") as file:
+                file.writelines(data)
+        else:
+            _replace(path.resolve(), data)
     except OSError as error:
         raise FileRefused(f"cannot write {name or path}: {error.strerror or error}") from None
+
+
+def _replace(target: Path, data: Iterable[bytes]) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = _beside(target)
+    try:
+        with temporary.open("wb") as file:
+            file.writelines(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            temporary.chmod(target.stat().st_mode)
+        temporary.replace(target)
     finally:
-        if not special:
-            with contextlib.suppress(OSError):
-                temporary.unlink()
+        temporary.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -92,51 +101,27 @@ def locked_folder(path: Path) -> Iterator[None]:
 
 def read_json(path: Path, kind: str, shape: type[Value], version: int) -> Value:
     """Reads a file of this shape, in any format version up to `version`. Errors call it `kind`."""
-
-    def refuse(why: str) -> FileRefused:
-        return FileRefused(f"cannot read the {kind} {path}: {why}")
-
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise refuse(f"it is over the limit of {MAX_BYTES >> 20} MiB")
-        data = path.read_bytes()
-    except OSError as error:
-        raise refuse(error.strerror or str(error)) from None
-    try:
-        document = json.loads(data, object_pairs_hook=_without_duplicates)
-    except UnicodeDecodeError as error:
-        raise refuse(f"it is not UTF-8 text (at byte {error.start})") from None
-    except json.JSONDecodeError as error:
-        raise refuse(_describe(error)) from None
-    except RecursionError:
-        raise refuse("it is nested too deeply") from None
-    except ValueError as error:
-        raise refuse(str(error)) from None
-    stored = document.get("version") if isinstance(document, dict) else None
-    if type(stored) is not int or stored < 1:
-        raise refuse(f"its format version is {stored!r:.20}, not a whole number from 1")
-    if stored > version:
-        raise refuse(f"its format version {stored} is newer than {version}; upgrade pytest-devmem")
-    try:
+            raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
+        document = json.loads(path.read_bytes(), object_pairs_hook=_without_duplicates)
+        stored = from_json(document, _Versioned).version
+        if stored > version:
+            raise ValueError(f"its version {stored} is newer than {version}; upgrade pytest-devmem")
         return from_json(document, shape)
-    except ValueError as error:
-        raise refuse(f"it has a wrong value: {error}") from None
-
-
-def _describe(error: json.JSONDecodeError) -> str:
-    text = error.doc
-    if conflict := re.search(r"^(<{7}|>{7})", text, re.MULTILINE):
-        line = text.count("\n", 0, conflict.start()) + 1
-        return f"it has a merge conflict at line {line}"
-    if error.pos >= len(text.rstrip()) or not text.rstrip().endswith("}"):
-        return f"it is empty, cut off or not JSON (line {error.lineno})"
-    return f"it is not valid JSON: {error.msg} at line {error.lineno}"
+    except OSError as error:
+        cause = error.strerror
+    except json.JSONDecodeError as error:
+        cause = f"it is not valid JSON: {error}"
+    except (ValueError, RecursionError) as error:
+        cause = str(error)
+    raise FileRefused(f"cannot read the {kind} {path}: {cause}")
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep the last of two entries without a word, and a save would lose the other."""
     result = dict(pairs)
     if len(result) < len(pairs):
-        seen: set[str] = set()
-        twice = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+        ((twice, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {twice!r} appears twice, as after a bad merge")
     return result

@@ -2,11 +2,10 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from pytest_devmem.baseline.entries import site_key, site_sizes
+from pytest_devmem.baseline.entries import Guard, site_key, site_sizes
 from pytest_devmem.judge.callers import caller_lines
-from pytest_devmem.model.guards import Guard
 from pytest_devmem.model.results import DeviceResult, GrowthResult, SiteResult
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, printable
@@ -18,6 +17,12 @@ def change(before: int, after: int) -> str:
     sign = "+" if after >= before else "-"
     percent = f", {(after - before) / before:+.1%}" if before else ""
     return f"{sign}{format_size(abs(after - before))}{percent}"
+
+
+def moved_bytes(grown: Iterable[int], growth: int) -> int:
+    """What other lines lost, if that is most of what the lines that have `grown` gained, or 0."""
+    moved = sum(grown) - growth
+    return moved if moved > max(0, growth) else 0
 
 
 def _edits(now: Mapping[str, int], before: Mapping[str, int]) -> dict[str, str]:
@@ -77,8 +82,8 @@ def growth_lines(usage: DeviceResult, old: Guard) -> Iterator[str]:
         yield from (f"      {line}" for line in under)
     yield from (f"  {line}" for line in shared)
     yield from _rest([size for _, size in sites], "site")
-    moved = sum(size for _, size in sites) - (usage.peak - old.peak)
-    if old.sites and moved > max(0, usage.peak - old.peak):
+    moved = moved_bytes((size for _, size in sites), usage.peak - old.peak)
+    if old.sites and moved:
         yield (
             f"  other lines hold {format_size(moved)} less, so most of this has only moved, as it "
             "does when code is rearranged or --devmem-skip-frames changes"

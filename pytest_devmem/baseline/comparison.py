@@ -4,12 +4,17 @@ import enum
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from pytest_devmem.baseline.changes import change, grown_ops, grown_sites, growth_lines
-from pytest_devmem.baseline.entries import figures_up_to, why_no_figure
-from pytest_devmem.judge.decision import decide
+from pytest_devmem.baseline.entries import (
+    UNKNOWN_MODELS,
+    Entry,
+    Guard,
+    figures_up_to,
+    why_no_figure,
+)
 from pytest_devmem.model.devices import CPU
-from pytest_devmem.model.guards import Entry, Guard
-from pytest_devmem.model.measurement import Figure
 from pytest_devmem.model.results import (
     NO_MEMORY,
     BaselineResult,
@@ -24,9 +29,7 @@ from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.tolerance import Tolerance
 
 STATUSES = ("grew", "unmeasured", "lost", "undecided", "improved", "new", "same")  # worst first
-UNGUARDED = ("unmeasured", "lost", "undecided", "new")  # These fail a strict comparison.
-# The workspace models of the first release, whose files do not name them.
-FIRST_MODELS = "c0e08515"
+FIRST_MODELS = UNKNOWN_MODELS  # Only tests/card/test_workspaces.py still imports this name.
 # CuPy makes a few host scalars the first time that it meets an op's types, and libraries build
 # small tables. Which test pays for these depends on the order, so beside a GPU they do not count.
 HOST_SLACK = 4096
@@ -42,18 +45,9 @@ class Reach(enum.Enum):
     UNKNOWN = enum.auto()
 
 
-class DeviceChange(NamedTuple):
-    device: str
-    status: str
-    before: int
-    after: int
-    limit: int
-    details: tuple[str, ...] = ()  # of growth: a headline, and then the lines to blame
-
-
 class Comparison(NamedTuple):
     result: BaselineResult
-    changes: tuple[DeviceChange, ...] = ()
+    blame: Mapping[str, tuple[str, ...]] = {}  # by each device that grew, the lines that say where
 
 
 class Rules(NamedTuple):
@@ -63,8 +57,10 @@ class Rules(NamedTuple):
 
 
 def reach(old: StopPlace | None, new: StopPlace | None, rules: Rules) -> Reach:
-    if old is None or new is None:
-        return Reach.EARLIER if new else Reach.FURTHER if old else Reach.SAME
+    if new is None:
+        return Reach.FURTHER if old else Reach.SAME
+    if old is None:
+        return Reach.EARLIER
     # A line keeps its text when the function is edited, and its number when it is edited itself.
     same_line = old.source == new.source or (
         old.line_in_function == new.line_in_function and not rules.still_in_source(old)
@@ -76,7 +72,7 @@ def reach(old: StopPlace | None, new: StopPlace | None, rules: Rules) -> Reach:
 
 
 def _status(before: int, after: int, slack: int, extent: Reach) -> str:
-    if decide(Figure.exactly(after), before + slack) == "exceeded":
+    if after > before + slack:
         return "undecided" if extent in (Reach.FURTHER, Reach.UNKNOWN) else "grew"
     if extent is Reach.EARLIER:
         return "lost"
@@ -87,52 +83,45 @@ def _status(before: int, after: int, slack: int, extent: Reach) -> str:
 
 def _change(
     device: str, old: Guard, usage: DeviceResult, extent: Reach, rules: Rules, least_slack: int
-) -> DeviceChange:
+) -> ChangeResult:
     before, after, subject = old.peak, usage.peak, f"{device} peak"
-    remodelled = _is_remodelled(device, old, rules)
+    remodelled = _is_remodelled(old, rules)
     if remodelled:
         before = old.peak if old.unmodelled_peak is None else old.unmodelled_peak
         after = usage.peak if usage.unmodelled_peak is None else usage.unmodelled_peak
         subject += " without workspaces"
     slack = max(rules.tolerance.slack(before), least_slack)
     status, limit = _status(before, after, slack, extent), before + slack
-    if status == "improved" and remodelled and old.models is None:
-        status = "same"  # The first release did not store how much of a peak was workspace.
+    if status == "improved" and remodelled and old.models == UNKNOWN_MODELS:
+        status = "same"  # `before` still holds its workspaces, which may be all of the difference.
     if status != "grew":
-        return DeviceChange(device, status, before, after, limit)
+        return ChangeResult(device, status, before, after, limit)
     headline = (
         f"{subject} grew from {format_size(before)} to {format_size(after)} "
         f"({change(before, after)}; {after:,} > {limit:,} B allowed)"
     )
-    return DeviceChange(device, status, before, after, limit, (headline, *growth_lines(usage, old)))
+    return ChangeResult(device, status, before, after, limit, headline)
 
 
-def _is_remodelled(device: str, old: Guard, rules: Rules) -> bool:
-    if device == CPU or rules.models is None or not old.peak:
+def _is_remodelled(old: Guard, rules: Rules) -> bool:
+    """True if this run's workspaces must be left out, since other models made the guard's."""
+    if not (old.peak and old.models):
         return False
-    return (old.models or FIRST_MODELS) != rules.models
+    return rules.models not in (None, UNKNOWN_MODELS, old.models)
 
 
-def _fallback(stored: Entry, now: Mapping[str, DeviceResult]) -> DeviceChange | None:
+def _fallback(stored: Entry, now: Mapping[str, DeviceResult]) -> ChangeResult | None:
     """Work that has left the GPU for the host is a regression at any size."""
     was_on_gpu = any(old.peak for device, old in stored.items() if device != CPU)
     is_on_gpu = any(usage.peak for device, usage in now.items() if device != CPU)
-    old, host = stored.get(CPU, Guard(0)), now.get(CPU, NO_MEMORY)
-    if is_on_gpu or not was_on_gpu or host.peak <= old.peak:
+    before, after = stored.get(CPU, Guard(0)).peak, now.get(CPU, NO_MEMORY).peak
+    if is_on_gpu or not was_on_gpu or after <= before:
         return None
     headline = (
-        f"{CPU} peak grew to {format_size(host.peak)}, and the GPU is no longer used: "
+        f"{CPU} peak grew to {format_size(after)}, and the GPU is no longer used: "
         "the code seems to have fallen back to the host"
     )
-    details = (headline, *growth_lines(host, old))
-    return DeviceChange(CPU, "grew", old.peak, host.peak, old.peak, details)
-
-
-def _change_result(item: DeviceChange, usage: DeviceResult, old: Guard) -> ChangeResult:
-    growth = (
-        (item.details[0], grown_sites(usage, old), grown_ops(usage, old)) if item.details else ()
-    )
-    return ChangeResult(item.device, item.status, item.before, item.after, item.limit, *growth)
+    return ChangeResult(CPU, "grew", before, after, before, headline)
 
 
 def _explain(status: str, old: StopPlace | None, new: Stop | None) -> str | None:
@@ -149,7 +138,7 @@ def compare(
     problem = why_no_figure(result)
     if not stored:
         return None if problem else Comparison(BaselineResult("new", {}))
-    peaks = {device: old.peak for device, old in stored.items()}
+    peaks = {device: old.peak for device, old in stored.items() if old.recorded}
     first = next(iter(stored.values()))
     if result.unmeasured:
         return Comparison(BaselineResult("unmeasured", peaks, "; ".join(result.unmeasured)))
@@ -161,12 +150,9 @@ def compare(
     stop = result.until
     if first.until and not first.trusted and result.trusted_read:
         stop = result.trusted_read
-    now, extent = (
-        figures_up_to(result, stop),
-        reach(first.until, stop.place if stop else None, rules),
-    )
-    # The first release kept no host figure for a test that used a GPU.
-    devices = dict.fromkeys([*stored, *(device for device in now if device != CPU)])
+    now = figures_up_to(result, stop)
+    extent = reach(first.until, stop.place if stop else None, rules)
+    devices = [*peaks, *(device for device in now if device not in stored)]
     least_slack = {CPU: HOST_SLACK} if any(device != CPU for device in devices) else {}
     changes = {}
     for device in devices:
@@ -174,11 +160,14 @@ def compare(
         changes[device] = _change(device, old, usage, extent, rules, least_slack.get(device, 0))
     if fallback := _fallback(stored, now):
         changes[CPU] = fallback
-    status = min((item.status for item in changes.values()), key=STATUSES.index)
-    remodelled = any(_is_remodelled(device, old, rules) for device, old in stored.items())
-    kept = tuple(
-        _change_result(item, now.get(device, NO_MEMORY), stored.get(device, Guard(0)))
-        for device, item in changes.items()
-    )
-    summary = BaselineResult(status, peaks, _explain(status, first.until, stop), remodelled, kept)
-    return Comparison(summary, tuple(changes.values()))
+    blame = {}
+    for device in [device for device, item in changes.items() if item.status == "grew"]:
+        old, usage = stored.get(device, Guard(0)), now[device]
+        sites, ops = grown_sites(usage, old), grown_ops(usage, old)
+        changes[device] = replace(changes[device], sites=sites, ops=ops)
+        blame[device] = tuple(growth_lines(usage, old))
+    status = min((item.status for item in changes.values()), key=STATUSES.index, default="new")
+    reason = _explain(status, first.until, stop)
+    remodelled = any(_is_remodelled(old, rules) for old in stored.values())
+    found = BaselineResult(status, peaks, reason, remodelled, tuple(changes.values()))
+    return Comparison(found, blame)

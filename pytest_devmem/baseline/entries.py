@@ -1,18 +1,40 @@
-"""From a test's result to what a baseline can keep of it."""
+"""What a baseline keeps of a test, and how that is made from the test's result."""
 
 from collections import Counter
 from collections.abc import Mapping
 
 from pytest_devmem.model.devices import CPU
-from pytest_devmem.model.guards import Entry, Guard
 from pytest_devmem.model.results import (
     FAILED,
     CallFigures,
+    Count,
     DeviceResult,
+    Record,
     SiteResult,
     Stop,
+    StopPlace,
     TestResult,
 )
+
+UNKNOWN_MODELS = "unknown"  # A peak with these `models` holds workspaces of an unknown size.
+
+
+class Guard(Record, frozen=True):
+    """A test's figures on one device, and how far they reach. The fields are the file's keys."""
+
+    peak: Count
+    sites: dict[str, Count] = {}  # bytes at the peak, by `site_key`  # noqa: RUF012
+    ops: dict[str, Count] = {}  # bytes allocated  # noqa: RUF012
+    until: StopPlace | None = None  # None for the whole test
+    trusted: bool = False  # The test ran on past a read, with zeros.
+    models: str | None = None  # identifies the workspace models that `peak` includes
+    unmodelled_peak: Count | None = None  # only where a modelled workspace raised the peak
+    recorded: bool = True  # If not, the device has no figure, and is not compared.
+    warm_caches: bool = False  # The test could use arrays that earlier tests left in caches.
+    by_node_id: bool = False  # Its key may be relative to pytest's root, and not to the project.
+
+
+Entry = dict[str, Guard]  # by device; one that is not listed held nothing
 
 
 def site_key(site: SiteResult) -> str:

@@ -1,52 +1,51 @@
-"""The baseline file: environment -> test -> device -> `Guard`."""
+"""The baseline file: environment -> test -> device -> `Guard`.
+
+A save keeps the keys that it does not know, both beside `environments` and in the guards that it
+does not replace. So a key of either kind can be added without a new version.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pytest_devmem.baseline import migration
+from pytest_devmem.baseline.entries import Entry
+from pytest_devmem.errors import FileRefused
 from pytest_devmem.files import locked_folder, read_json, write_atomically
-from pytest_devmem.model.guards import Entry, comparable_name
-from pytest_devmem.model.results import Record, to_json
+from pytest_devmem.model.results import Record, from_json, to_json
 
-VERSION = 1
-
-Environments = dict[str, dict[str, Entry]]
+VERSION = 2
 
 
 class _File(Record, frozen=True):
-    environments: Environments
+    environments: dict[str, dict[str, Entry]]
 
 
-def load(path: Path) -> Environments:
-    return read_json(path, "baseline", _File, VERSION).environments
+def _read(path: Path) -> dict[str, Any]:
+    """The file as plain JSON, checked and in the current version."""
+    document = read_json(path, "baseline", dict[str, Any], VERSION)
+    try:
+        from_json(document, _File)
+    except ValueError as error:
+        raise FileRefused(f"cannot read the baseline {path}: {error}") from None
+    return migration.from_version_1(document) if document["version"] == 1 else document
 
 
-def entries_for(stored: Environments, first_name: str) -> dict[str, Entry]:
-    """The entries of every name that this environment has had.
-
-    `first_name` is what the first release called it. An entry under just that name wins, since a
-    later save would have removed it.
-    """
-    name = comparable_name(first_name)
-    names = [other for other in stored if comparable_name(other) == name]
-    names.sort(key=lambda other: (other == first_name, other == name))
-    return {key: entry for other in names for key, entry in stored[other].items()}
+def load(path: Path) -> dict[str, dict[str, Entry]]:
+    """The entries of each environment, by their keys."""
+    return from_json(_read(path), _File).environments
 
 
 def save(path: Path, environment: str, entries: Mapping[str, Entry], gone: Iterable[str]) -> None:
     """Changes only these entries. The file is read again under a lock: a shard may have written."""
     with locked_folder(path):
-        document: dict[str, Any] = {"version": VERSION, "environments": {}}
-        if path.exists():
-            load(path)  # This checks it. Editing the plain JSON keeps keys that we do not know.
-            document = read_json(path, "baseline", dict[str, Any], VERSION)
-        environments, replaced = document["environments"], {*entries, *gone}
-        for name in [name for name in environments if comparable_name(name) == environment]:
-            environments[name] = {k: v for k, v in environments[name].items() if k not in replaced}
-            if not environments[name]:
-                del environments[name]
-        if entries:
-            environments.setdefault(environment, {}).update(to_json(entries))
+        empty: dict[str, Any] = {"version": VERSION, "environments": {}}
+        document = _read(path) if path.exists() else empty
+        stored = document["environments"].pop(environment, {})
+        for key in gone:
+            stored.pop(key, None)
+        if stored or entries:
+            document["environments"][environment] = stored | to_json(entries)
         text = json.dumps(document, indent=1, sort_keys=True, ensure_ascii=False)
         write_atomically(path, [text, "\n"])

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 from pytest_devmem.cli.arguments import AddParser, checked
-from pytest_devmem.model.guards import comparable_name
 from pytest_devmem.model.tolerance import Tolerance, parse_tolerance
 from pytest_devmem.reports import diff, html, json_report, write
 
@@ -32,10 +31,12 @@ def _write(chosen: argparse.Namespace) -> int:
 
 def _diff(chosen: argparse.Namespace) -> int:
     old, new = map(json_report.read_report, (chosen.old, chosen.new))
-    names = [comparable_name(report.environment.get("name", "")) for report in (old, new)]
+    names = [report.environment.get("name", "") for report in (old, new)]
     if names[0] != names[1]:
         print(f"warning: the environments differ: {names[0]!r} and {names[1]!r}", file=sys.stderr)
     found = diff.differences(old, new, chosen.tolerance)
     print(*(diff.as_markdown if chosen.markdown else diff.as_text)(found), sep="\n")
     statuses = {item.status for item in found}
-    return 1 if "grew" in statuses else 3 if "unmeasured" in statuses else 0
+    if "grew" in statuses:
+        return 1
+    return 3 if "unmeasured" in statuses else 0

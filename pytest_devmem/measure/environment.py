@@ -7,14 +7,13 @@ import pytest_devmem
 from pytest_devmem.measure import runtime
 from pytest_devmem.measure.driver import real_gpus
 from pytest_devmem.measure.imports import installed_version
-from pytest_devmem.model.guards import comparable_name
 from pytest_devmem.model.results import Environment
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted
 
 
 def summary(trusted: bool) -> str:
-    """The devices and the mode, for a header."""
+    """The devices and the mode, for a header. `trusted` is whether the run trusts estimates."""
     cards = runtime.current().cards
     names = [cards.name] * cards.number if cards else real_gpus()
     devices = ", ".join(["CPU:0", *(f"GPU:{number}" for number in range(len(names)))])
@@ -42,18 +41,25 @@ def _card() -> str | None:
     return cards.name if cards else next(iter(real_gpus()), None)
 
 
-def full_name() -> str:
-    """The card or the dry run, and the major version of each library that is installed."""
-    mode = f"{_simulation()} {_card()}" if runtime.current().simulated else _card() or "no GPU"
-    majors = [f"{name} {version.partition('.')[0]}" for name, version in _versions().items()]
-    return ", ".join([mode, *majors])
+def major_versions(*libraries: str) -> list[str]:
+    """Such as "numpy 2", for each of these libraries that is installed."""
+    return [f"{n} {_versions()[n].partition('.')[0]}" for n in libraries if n in _versions()]
+
+
+def name() -> str:
+    """The key of this run's entries in a baseline, such as "dry run H100, cupy 14, numpy 2"."""
+    card = _card()
+    if card is None:
+        return ", ".join(["no GPU", *major_versions("numpy")])
+    mode = f"{_simulation()} {card}" if runtime.current().simulated else card
+    return ", ".join([mode, *major_versions("cupy", "numpy")])
 
 
 def environment(trusted: bool) -> Environment:
-    """Its `name` is the key of a baseline's entries."""
+    """What a report says of this run. `trusted` is whether the run trusts estimates."""
     cards = runtime.current().cards
     found: Environment = {
-        "name": comparable_name(full_name()),
+        "name": name(),
         "summary": summary(trusted),
         "dry_run": cards is not None,
         "card": _card(),

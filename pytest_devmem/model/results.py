@@ -1,6 +1,5 @@
 """A test's result. Every report is made from these, and their fields are the JSON report's keys."""
 
-import operator
 from typing import Annotated, Any, Literal, TypedDict, TypeVar
 
 import msgspec
@@ -8,7 +7,6 @@ import msgspec
 Count = Annotated[int, msgspec.Meta(ge=0)]  # of bytes, or of anything else
 Value = TypeVar("Value")
 FAILED = ("failed", "error")  # the outcomes that fail a run
-_TOTAL = operator.attrgetter("total")
 
 
 class Record(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
@@ -181,7 +179,9 @@ class BudgetResult(Record, frozen=True):
     @property
     def share(self) -> float:
         """The part of the limit that was used."""
-        return self.value / self.limit if self.limit else float("inf") if self.value else 0.0
+        if self.limit:
+            return self.value / self.limit
+        return float("inf") if self.value else 0.0
 
     @property
     def status(self) -> str:
@@ -218,7 +218,7 @@ class ChangeResult(Record, frozen=True):
     status: str
     before: Count
     after: Count
-    limit: Count  # `before` and the tolerance
+    limit: Count | None  # `before` and the tolerance, if that is known
     headline: str = ""  # These three are for growth only.
     sites: tuple[GrowthResult, ...] = ()
     ops: tuple[GrowthResult, ...] = ()
@@ -278,45 +278,30 @@ class TestResult(Record, frozen=True):
     reason: str | None = None  # the first line of what pytest says of a test that did not pass
     diagnosis: str | None = None  # what we added to that, such as the note on running out of memory
     process: ProcessResult | None = None
+    ran_past_doubt: bool = False  # Its figures go past `doubt`, and it has none up to there.
 
     @property
     def is_idle(self) -> bool:
         """True if it has no budget, and is known to have allocated nothing."""
-        return not (self.budgets or self.unmeasured or any(map(_TOTAL, self.devices.values())))
+        allocated = any(usage.total for usage in self.devices.values())
+        return not (self.budgets or self.unmeasured or allocated)
 
     @property
     def shown_devices(self) -> list[str]:
         """The devices that get a row in a table: the judged, the budgeted and the unmeasured."""
         named = [*(self.judged or self.devices), *(budget.device for budget in self.budgets)]
-        named += [name for name, usage in self.devices.items() if usage.basis == "unmeasured"]
+        named += filter(self.is_unmeasured, self.devices)
         return [name for name in dict.fromkeys(named) if name in self.devices]
 
     def is_unmeasured(self, device: str) -> bool:
-        """The first release's reports give the reason, but do not say which device it was."""
-        marked = [name for name, usage in self.devices.items() if usage.basis == "unmeasured"]
-        return device in marked if marked else bool(self.unmeasured)
+        """True if some of the call phase's memory on this device was not seen."""
+        return device in self.devices and self.devices[device].basis == "unmeasured"
 
     @property
     def caught_breaches(self) -> list[BudgetResult]:
         """The blocks that were over budget in a test that caught the error, and did not fail."""
         survived = self.outcome in ("passed", "xpassed", "skipped")
         return [b for b in self.budgets if survived and b.window and b.verdict == "exceeded"]
-
-    def open_questions(self, device: str) -> list[str]:
-        """A sentence for each budget that a guess left undecided."""
-        budgets = (b for b in self.budgets if b.because and b.device == device)
-        return list(dict.fromkeys(f"{b.kind} is undecided because of {b.because}" for b in budgets))
-
-    def peak_budgets(self, device: str) -> list[BudgetResult]:
-        """The marker's `max_peak`, then the blocks' by how close they came to their limit."""
-        budgets = [
-            budget
-            for budget in self.budgets
-            if (budget.kind, budget.device) == ("max_peak", device)
-            and budget.limit is not None
-            and budget.op is None
-        ]
-        return sorted(budgets, key=lambda budget: (budget.window is not None, -budget.share))
 
 
 class Environment(TypedDict, total=False):

@@ -1,7 +1,8 @@
-"""Makes users' text safe to print."""
+"""Small pieces of wording, and users' text made safe to print."""
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
 
 def printable(text: str) -> str:
@@ -31,3 +32,8 @@ def width(text: str) -> int:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def tally(counts: Iterable[tuple[str, int]]) -> str:
+    """Such as "1 grew, 20 same". Words with a count of 0 are left out."""
+    return ", ".join(f"{count:,} {word}" for word, count in counts if count)

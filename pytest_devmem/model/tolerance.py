@@ -19,8 +19,10 @@ class Tolerance(NamedTuple):
 def parse_tolerance(text: str) -> Tolerance:
     """Reads "5%", "1MiB" or both. Raises ValueError."""
     percent = re.search(r"(?<![\d.-])(?<!^\d,)(\d{1,6}(?:\.\d+)?|\.\d+)\s*%", text)
-    rest = text[: percent.start()] + text[percent.end() :] if percent else text
-    rest = re.sub(r"^(\s|[,+;]|and|or)+|(\s|[,+;]|and|or)+$", "", rest) if percent else rest
+    rest = text
+    if percent:
+        rest = text[: percent.start()] + text[percent.end() :]
+        rest = re.sub(r"^(\s|[,+;]|and|or)+|(\s|[,+;]|and|or)+$", "", rest)
     if (number := bare_fraction(rest)) is not None:
         spelling = f"{100 * number if number < 1 else number:g}%"
         raise ValueError(

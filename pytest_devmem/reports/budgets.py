@@ -7,7 +7,6 @@ from pytest_devmem.model.results import BudgetResult, DeviceResult, SiteResult, 
 from pytest_devmem.model.sizes import format_size
 
 STATUSES = ("exceeded", "unmeasured", "undecided", "held")  # worst first
-_WITH_SETUP = "setup and call"
 
 
 def declared(test: TestResult) -> list[BudgetResult]:
@@ -21,28 +20,20 @@ def counts(tests: Iterable[TestResult]) -> dict[str, int]:
     return {status: found[status] for status in STATUSES if found[status]}
 
 
+def severity(budget: BudgetResult) -> tuple[int, float]:
+    """Sorts the worst verdict first, and among equals the one that is closest to its limit."""
+    return STATUSES.index(budget.status), -budget.share
+
+
+def caught(breaches: Iterable[BudgetResult]) -> list[str]:
+    """A note for each kind of budget and block among a test's `caught_breaches`."""
+    return [*dict.fromkeys(f"the test caught a breach of {b.kind} in {b.window}" for b in breaches)]
+
+
 def window_index(test: TestResult, budget: BudgetResult) -> int | None:
     """The place in `test.windows` of the budget's window, or None if it has none there."""
-    if budget.window_index is not None and budget.window_index < len(test.windows):
-        return budget.window_index
-    # The first release's reports do not say, and the blocks of a loop share their label.
-    for index, window in enumerate(test.windows):
-        usage = window.devices.get(budget.device)
-        if usage and window.label == (budget.window or _WITH_SETUP) and _fits(budget, usage):
-            call = test.devices.get(budget.device)
-            return index if budget.window or not (call and _fits(budget, call)) else None
-    return None
-
-
-def _fits(budget: BudgetResult, usage: DeviceResult) -> bool:
-    """False if the budget's figure shows that it was measured in another window."""
-    peaks = {None: usage.peak} | {op.name: op.peak_bytes for op in usage.ops}
-    figures = {
-        "max_peak": peaks.get(budget.op, 0),
-        "max_allocations": usage.allocations,
-        "max_transfer": usage.transferred,
-    }
-    return figures.get(budget.kind, budget.value) == budget.value
+    index = budget.window_index
+    return index if index is not None and index < len(test.windows) else None
 
 
 def window_label(test: TestResult, budget: BudgetResult) -> str | None:
@@ -81,7 +72,8 @@ def limits(budget: BudgetResult) -> str:
     floor = amount(budget, budget.at_least or 0)
     if budget.limit is None:
         return f"at least {floor}"
-    return f"{floor} to " * bool(budget.at_least) + amount(budget, budget.limit)
+    limit = amount(budget, budget.limit)
+    return f"{floor} to {limit}" if budget.at_least else limit
 
 
 def judged_range(budget: BudgetResult) -> str:
@@ -108,7 +100,7 @@ def excess(budget: BudgetResult) -> str:
     if budget.status != "exceeded":
         return ""
     value, bound = _breach(budget)
-    hedge = "at least " * bool(judged_range(budget))
+    hedge = "at least " if judged_range(budget) else ""
     side = "over" if value > bound else "under at_least"
     return f"{side} by {hedge}{amount(budget, abs(value - bound))}"
 

@@ -1,14 +1,15 @@
 """The difference between two JSON reports, as text or Markdown."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_devmem.baseline import comparison as baselines
 from pytest_devmem.baseline.changes import change
+from pytest_devmem.baseline.comparison import Rules, compare
 from pytest_devmem.baseline.entries import entry_of, why_no_figure
 from pytest_devmem.model.results import Report, TestResult
 from pytest_devmem.model.sizes import format_size
-from pytest_devmem.model.text import markdown_text, printable
+from pytest_devmem.model.text import markdown_text, printable, tally
 from pytest_devmem.model.tolerance import Tolerance
 
 _ORDER = ("grew", "unmeasured", "lost", "improved", "undecided", "new", "gone")
@@ -33,7 +34,7 @@ def _alone(status: str, test: TestResult) -> Iterator[Difference]:
 
 
 def _between(
-    old: TestResult, new: TestResult, old_models: str | None, rules: baselines.Rules
+    old: TestResult, new: TestResult, old_models: str | None, rules: Rules
 ) -> Iterator[Difference]:
     if old.unmeasured or new.unmeasured:
         reasons = new.unmeasured or old.unmeasured
@@ -47,25 +48,24 @@ def _between(
     if why_no_figure(old):
         yield from () if why_no_figure(new) else _alone("new", new)
         return
-    comparison = baselines.compare(new, entry_of(old, old_models), rules)
+    comparison = compare(new, entry_of(old, old_models), rules)
     assert comparison is not None  # There is an entry.
     reasons = tuple(filter(None, [comparison.result.reason]))
-    if not comparison.changes:
+    if not comparison.result.changes:
         yield from (row._replace(status="lost", details=reasons) for row in _alone("gone", old))
-    # In the first release a test ran on after a read, and its report has no figure up to there.
-    ran_on = any(test.doubt and not (test.until or test.trusted_read) for test in (old, new))
-    for item in comparison.changes:
-        if ran_on and abs(item.after - item.before) > item.limit - item.before:
-            yield Difference("undecided", new.nodeid, item.device, item.before, item.after)
-        elif not ran_on and item.status != "same" and (item.before or item.after):
-            details = item.details[1:] or reasons
-            yield Difference(item.status, new.nodeid, item.device, item.before, item.after, details)
+    for item in comparison.result.changes:
+        row = Difference(item.status, new.nodeid, item.device, item.before, item.after)
+        if old.ran_past_doubt or new.ran_past_doubt:
+            if abs(item.after - item.before) > (item.limit or 0) - item.before:
+                yield row._replace(status="undecided")
+        elif item.status != "same" and (item.before or item.after):
+            yield row._replace(details=comparison.blame.get(item.device) or reasons)
 
 
 def differences(old: Report, new: Report, tolerance: Tolerance) -> list[Difference]:
     """The old report serves as the baseline of the new one."""
     before, after = ({test.nodeid: test for test in report.tests} for report in (old, new))
-    rules = baselines.Rules(tolerance, new.environment.get("models"))
+    rules = Rules(tolerance, new.environment.get("models"))
     found = [row for test in old.tests if test.nodeid not in after for row in _alone("gone", test)]
     for test in new.tests:
         if test.nodeid in before:
@@ -85,8 +85,8 @@ def _cells(item: Difference) -> list[str]:
 
 
 def _headline(found: list[Difference]) -> str:
-    counts = {status: sum(item.status == status for item in found) for status in _ORDER}
-    return ", ".join(f"{n:,} {status}" for status, n in counts.items() if n) or "no change"
+    # The rows are sorted by status, and a Counter keeps their order.
+    return tally(Counter(item.status for item in found).items()) or "no change"
 
 
 def as_text(found: list[Difference]) -> Iterator[str]:

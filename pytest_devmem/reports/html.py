@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_devmem.baseline import summary as baseline_summary
+from pytest_devmem.baseline.summary import summarise
 from pytest_devmem.model.results import Report
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, printable
@@ -29,8 +29,8 @@ def render(report: Report) -> Iterator[str]:
         size=format_size, counted=counted, printable=printable, number="{:,}".format
     )
     tests, run = report.tests, report.baseline
-    summary = baseline_summary.summarise(tests, run) if run else None
-    statuses = summary.statuses if summary and run and run.compared else rows.statuses(tests)
+    summary = summarise(tests, run) if run else None
+    statuses = summary.statuses if summary and run and run.compared else {}
     ops = top_ops.of_run(tests)
     return environment.get_template("report.html").generate(
         environment=report.environment,

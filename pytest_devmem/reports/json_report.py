@@ -7,13 +7,17 @@ from pathlib import Path
 
 from pytest_devmem.errors import FileRefused
 from pytest_devmem.files import read_json
-from pytest_devmem.model.guards import comparable_name
 from pytest_devmem.model.results import BaselineRun, Report, to_json
+from pytest_devmem.reports import migration
 
-VERSION = 1
+VERSION = 2
 NAME = "a JSON report"
 # A formatter may have indented it, or sorted its keys.
 START = re.compile(rb'\W*("version":\s*\d+,\s*)?"(environment"\s*:|baseline":\s*\{\s*"compared")')
+
+
+class _File(Report, frozen=True, kw_only=True):
+    version: int
 
 
 def render(report: Report) -> Iterator[str]:
@@ -26,13 +30,15 @@ def render(report: Report) -> Iterator[str]:
 
 
 def read_report(path: Path) -> Report:
-    return read_json(path, "report", Report, VERSION)
+    stored = read_json(path, "report", _File, VERSION)
+    report = Report(stored.environment, stored.tests, stored.baseline)
+    return migration.from_version_1(report) if stored.version == 1 else report
 
 
 def merge(paths: Iterable[Path]) -> Report:
     """Joins the shards of one run. A test in two of them keeps its later entry."""
     reports = {path: read_report(path) for path in paths}
-    names = {comparable_name(r.environment.get("name", "")): path for path, r in reports.items()}
+    names = {report.environment.get("name", ""): path for path, report in reports.items()}
     if len(names) > 1:
         listed = "; ".join(f"{path} is from '{name}'" for name, path in names.items())
         raise FileRefused(f"cannot merge reports from different environments: {listed}")

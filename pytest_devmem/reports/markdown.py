@@ -5,16 +5,15 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_devmem.baseline import summary as baseline_summary
+from pytest_devmem.baseline.summary import summarise
 from pytest_devmem.model import composition
 from pytest_devmem.model.results import BudgetResult, Report, SiteResult, TestResult
 from pytest_devmem.model.sizes import format_size
-from pytest_devmem.model.text import counted, markdown_text
+from pytest_devmem.model.text import counted, markdown_text, tally
 from pytest_devmem.reports import budgets
 
 NAME = "a Markdown summary"
 START = re.compile(rb"\W*# Memory report\r?\n")
-_TITLE = "## Memory report"
 # With cells of a bounded length, these keep it within the 65,536 characters of a comment.
 _ROWS, _LARGEST, _CELL = 25, 10, 100
 
@@ -44,7 +43,7 @@ def _top_site(sites: Sequence[SiteResult]) -> str:
 
 def _budget_row(test: TestResult, budget: BudgetResult) -> list[str]:
     return [
-        budget.status + ", caught by the test" * (budget in test.caught_breaches),
+        "exceeded, caught by the test" if budget in test.caught_breaches else budget.status,
         test.nodeid,
         f"{budget.device} {budgets.name(test, budget)}",
         "-" if budget.unmeasured else budgets.amount(budget, budget.value),
@@ -56,7 +55,7 @@ def _budget_row(test: TestResult, budget: BudgetResult) -> list[str]:
 
 def _budgets(tests: Sequence[TestResult]) -> Iterator[str]:
     if counts := budgets.counts(tests):
-        yield f"\n**Budgets:** {', '.join(f'{n:,} {status}' for status, n in counts.items())}"
+        yield f"\n**Budgets:** {tally(counts.items())}"
     rows = [
         _budget_row(test, budget)
         for status in budgets.STATUSES[:-1]
@@ -71,9 +70,9 @@ def _budgets(tests: Sequence[TestResult]) -> Iterator[str]:
 def _baseline(report: Report) -> Iterator[str]:
     if report.baseline is None:
         return
-    summary = baseline_summary.summarise(report.tests, report.baseline)
+    summary = summarise(report.tests, report.baseline)
     if report.baseline.compared:
-        warning = ". **Nothing was compared.**" * summary.nothing_compared
+        warning = ". **Nothing was compared.**" if summary.nothing_compared else ""
         yield f"\n**Against the baseline:** {summary.counts}{warning}"
     yield f"\n**Guarded:** {markdown_text(summary.coverage)}"
     if summary.unguarded:
@@ -108,9 +107,8 @@ def _largest(tests: Sequence[TestResult]) -> Iterator[str]:
 
 def _lines(report: Report) -> Iterator[str]:
     tests = report.tests
-    outcomes = Counter(test.outcome for test in tests)
-    listed = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
-    yield _TITLE
+    listed = tally(Counter(test.outcome for test in tests).most_common())
+    yield "## Memory report"
     yield f"\n{markdown_text(report.environment.get('summary', ''))}"
     yield f"\n**{counted(len(tests), 'test')}:** {_cell(listed) or 'none was measured'}"
     reasons = Counter(reason for test in tests for reason in test.unmeasured)

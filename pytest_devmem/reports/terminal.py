@@ -68,10 +68,14 @@ def _row(
 
 def _rows(result: TestResult, device: str, columns: int, verbose: bool) -> Iterator[_Row]:
     """The test's own row, then those of its other windows that have a `max_peak`."""
-    peaks = [(b, budgets.window_label(result, b)) for b in result.peak_budgets(device)]
+    peaks = [
+        (budget, budgets.window_label(result, budget))
+        for budget in sorted(result.budgets, key=budgets.severity)
+        if (budget.kind, budget.device, budget.op) == ("max_peak", device, None)
+        if budget.limit is not None
+    ]
     own = next((budget for budget, label in peaks if label is None), None)
     others = [(budget, label) for budget, label in peaks if label is not None]
-    others.sort(key=lambda pair: budgets.STATUSES.index(pair[0].status))
     others = others[: None if verbose else _PER_TEST]
 
     notes = [*result.assumptions]
@@ -81,12 +85,10 @@ def _rows(result: TestResult, device: str, columns: int, verbose: bool) -> Itera
         notes += _broken(result, device, [own, *(budget for budget, _ in others)], columns)
     if outside := result.outside.get(device):
         notes.append(f"the driver lost {format_size(outside)} more, outside all allocators")
-    notes += dict.fromkeys(
-        f"the test caught a breach of {budget.kind} in {budget.window}"
-        for budget in result.caught_breaches
-        if budget.device == device
-    )
-    for question in result.open_questions(device)[: None if verbose else _PER_TEST]:
+    notes += budgets.caught(b for b in result.caught_breaches if b.device == device)
+    guessed = (b for b in result.budgets if b.because and b.device == device)
+    questions = dict.fromkeys(f"{b.kind} is undecided because of {b.because}" for b in guessed)
+    for question in [*questions][: None if verbose else _PER_TEST]:
         notes += _wrapped(question, columns)
     name = result.nodeid if verbose else result.nodeid.split("::", 1)[-1]
     yield _row(name, result.devices[device], own, notes)
@@ -125,14 +127,15 @@ def _broken(
 def _details(result: TestResult, device: str) -> Iterator[str]:
     usage = result.devices[device]
     high = "no known bound" if usage.peak_high is None else format_size(usage.peak_high)
-    bounds = f" from {format_size(usage.peak_low)} to {high}" * (usage.basis == "estimated")
+    bounds = f" from {format_size(usage.peak_low)} to {high}" if usage.basis == "estimated" else ""
     yield f"{result.outcome}; {usage.basis}{bounds}; {format_size(usage.total)} in all"
     shown = result.shown_devices
     # A block may use a device that the call phase did not, and that device has no row.
-    mine = {device} | {b.device for b in result.budgets if device == shown[0]} - {*shown}
     for budget in result.budgets:
-        if budget.device in mine and (budget.limit is not None or budget.at_least is not None):
-            yield f"{budget.device} " * (budget.device != device) + _verdict(result, budget)
+        row = budget.device if budget.device in shown else shown[0]
+        if row == device and (budget.limit is not None or budget.at_least is not None):
+            verdict = _verdict(result, budget)
+            yield verdict if budget.device == device else f"{budget.device} {verdict}"
     for site in usage.sites[:3]:
         yield f"{format_size(site.bytes)}  {_place(site, whole=True)}  {site.source}"
     if rest := usage.sites[3:]:
@@ -214,15 +217,15 @@ def report_lines(
         shown = mine if verbose else mine[:_ROWS]
         table = [row for result, _ in shown for row in _rows(result, device, columns, verbose)]
         figures += "".join(figure for row in table for figure in row.figures)
-        lines += [""] * bool(lines) + list(_table(table, device, columns, verbose))
+        if lines:
+            lines.append("")
+        lines += _table(table, device, columns, verbose)
         if len(mine) > len(shown):
             lines.append(f"and {counted(len(mine) - len(shown), 'smaller test')}; -v shows all")
     marks = {"~": "estimated", "!": "exceeded", "?": "undecided"}
     if legend := [f"{mark} {meaning}" for mark, meaning in marks.items() if mark in figures]:
         lines.append("   ".join(legend))
-    if idle := sum(bool(result.devices) for result in results) - sum(
-        bool(r.devices) for r in active
-    ):
+    if idle := sum(result.is_idle for result in results if result.devices):
         lines.append(f"{counted(idle, 'test')} allocated nothing")
     reasons = Counter(reason for result in results for reason in result.unmeasured)
     lines += [printable(f"{counted(n, 'test')} unmeasured: {why}") for why, n in reasons.items()]

@@ -180,26 +180,21 @@ def test_the_host_is_guarded_beside_the_gpu(run):
 
 @pytest.mark.parametrize("flags", [[], ["-pxdist", "-n2"]])
 def test_a_strict_comparison_fails_on_any_gap(run, flags):
-    names = ("failed_marked", "failed_skips", "failed_xfail_grew", "passed_same")
+    names = ("error_marked", "failed_skips", "failed_xfail_grew", "passed_same")
     run("\n".join(f"def test_{name}(): np.empty(9)" for name in names), "--devmem-save")
     source = """
         @pytest.mark.skip
-        def test_failed_marked(): np.empty(9)
-        def test_failed_skips(): pytest.skip("later")
+        def test_error_marked(): np.empty(9)  # says: lost: the test no longer runs
+        def test_failed_skips(): pytest.skip("later")  # says: lost: the test has no figure now
         @pytest.mark.xfail
-        def test_failed_xfail_grew(): np.empty(99)
-        def test_failed_new(): np.empty(9)
+        def test_failed_xfail_grew(): np.empty(99)  # says: grew, in a test that is expected to fail
+        def test_failed_new(): np.empty(9)  # says: no entry for this test
         def test_passed_same(): np.empty(9)
         @pytest.mark.skip
-        def test_skipped_as_ever(): pass
+        def test_skipped_as_ever(): pass  # says: unconditional skip
     """
     assert run(source, "--devmem-compare", *flags).ret == 0
-    result = run(None, "--devmem-strict-compare", *flags)
-    result.outcomes["test_failed_marked"] = result.outcomes["test_failed_marked"].replace(
-        "error", "failed"
-    )
-    result.assert_named_outcomes()
-    assert "no entry for this test" in result.messages["test_failed_new"]
+    run(None, "--devmem-strict-compare", *flags).assert_named_outcomes()
 
 
 def test_a_module_that_is_now_skipped_loses_its_guards(run, pytester):
@@ -209,8 +204,8 @@ def test_a_module_that_is_now_skipped_loses_its_guards(run, pytester):
     assert (result.ret, "lost: test_it.py::test_it" in result.out) == (1, True)
 
 
+@pytest.mark.torch_cuda
 def test_pytorch_tests_are_guarded(run):
-    pytest.importorskip("torch")
     source = "import torch\ndef test_it(): float(torch.ones({}, device='cuda').sum())"
     run(source.format(1024), "--devmem-save", cupy=True)
     result = run(source.format(2048), "--devmem-compare", cupy=True)

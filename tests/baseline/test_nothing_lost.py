@@ -86,12 +86,11 @@ def test_forked_tests_are_recorded(run, pytester):
 
 @pytest.mark.parametrize("flag", ["json", "html", "markdown", "baseline"])
 @pytest.mark.parametrize("name", ["test_it.py", "package.json"])
-def test_an_output_does_not_replace_something_else(run, pytester, flag, name):
+def test_an_output_does_not_replace_something_else(refused, pytester, flag, name):
     (pytester.path / "package.json").write_text('{"version": 1, "name": "mine"}')
-    run("def test_it(): pass")
+    pytester.makepyfile(test_it="def test_it(): pass")
     before = (pytester.path / name).read_bytes()
-    result = run(None, f"--devmem-{flag}={name}", "--devmem-save")
-    assert (result.ret, name in result.out) == (pytest.ExitCode.USAGE_ERROR, True)
+    assert name in refused(f"--devmem-{flag}={name}", "--devmem-save")
     assert (pytester.path / name).read_bytes() == before
 
 

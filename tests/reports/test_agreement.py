@@ -27,7 +27,7 @@ from pytest_devmem.reports.page.details import BATCH
 from pytest_devmem.reports.page.rows import readable
 
 INNER = Path(__file__).with_name("inner")
-FIRST_RELEASE = Path(__file__).parent.parent / "data" / "version-1" / "report.json"
+VERSION_1 = Path(__file__).parents[1] / "data" / "version-1"
 KiB, MiB, GiB = 2**10, 2**20, 2**30
 CPU, GPU = "CPU:0", "GPU:0"
 NON_LATIN, SCRIPT = r"id[\u6e2c\u8a66 \xe9]", "id[</script><script>window.hacked=1</script>]"
@@ -473,16 +473,17 @@ def test_other_reports_as_pages(page, folder, tmp_path):
         reports.write(html, tmp_path / f"{name}.html", report)
         page.load(tmp_path / f"{name}.html")
 
-    old = json_report.read_report(FIRST_RELEASE)
-    load("old", old)
-    for test in old.tests:
-        file, name = test.nodeid.split("::test_")
-        page.open(name, file)
-        assert len(page.texts(".budget")) == len(test.budgets)
-        usage = test.devices[test.judged[0]]
-        assert page.texts(".at-peak .place") == [site.place for site in usage.sites[:8]]
-        assert page.text(".key .peak").endswith(format_size(usage.peak))
-        assert len(page.texts(".advice p")) == len(test.advice)
+    for stored in ("3a9bb09/report.json", "c0b42b2/grown.json"):
+        old = json_report.read_report(VERSION_1 / stored)
+        load(Path(stored).stem, old)
+        for test in old.tests:
+            file, name = test.nodeid.split("::test_")
+            page.open(name, file)
+            assert len(page.texts(".budget")) == sum(b.kind != "baseline" for b in test.budgets)
+            usage = test.devices[test.judged[0]]
+            assert page.texts(".at-peak .place") == [site.place for site in usage.sites[:8]]
+            assert page.text(".key .peak").endswith(format_size(usage.peak))
+            assert len(page.texts(".advice p")) == len(test.advice)
 
     report = json_report.read_report(folder / "r.json")
     new = next(test for test in report.tests if short(test.nodeid) == "over")

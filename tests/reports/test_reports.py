@@ -122,7 +122,7 @@ def test_merge_and_diff(run):
 
 
 def test_the_tools_refuse_bad_input(tmp_path):
-    stored = ROOT / "tests" / "data" / "version-1"
+    stored = ROOT / "tests" / "data" / "version-1" / "3a9bb09"
     other = json.loads((stored / "report.json").read_text())
     other["environment"]["name"] = "elsewhere"
     (tmp_path / "other.json").write_text(json.dumps(other))

@@ -8,10 +8,9 @@ import base64
 import itertools
 import json
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from pytest_devmem.baseline import summary as baseline_summary
-from pytest_devmem.baseline.changes import change
+from pytest_devmem.baseline.changes import change, moved_bytes
 from pytest_devmem.judge.callers import caller_lines
 from pytest_devmem.model.composition import title
 from pytest_devmem.model.results import (
@@ -22,6 +21,7 @@ from pytest_devmem.model.results import (
     SiteResult,
     TestResult,
     TimelineResult,
+    WindowResult,
     to_json,
 )
 from pytest_devmem.model.sizes import format_size
@@ -48,7 +48,7 @@ def _differences(values: Sequence[int]) -> list[int]:
 def _notes(test: TestResult) -> list[str]:
     notes = [f"{test.doubt}; what came later is not certain"] if test.doubt else []
     notes += [*test.assumptions, *(f"unmeasured: {why}" for why in test.unmeasured)]
-    notes += [f"the test caught a breach of {b.kind} in {b.window}" for b in test.caught_breaches]
+    notes += budgets.caught(test.caught_breaches)
     notes += [
         f"on {device} the driver lost {format_size(size)} more, outside all allocators"
         for device, size in test.outside.items()
@@ -58,23 +58,23 @@ def _notes(test: TestResult) -> list[str]:
 
 
 def _advice(test: TestResult) -> dict[str, list[str]]:
-    """By device. The first release gave advice only for the judged device with the largest peak."""
-    main = max(test.judged, key=lambda d: d in test.devices and test.devices[d].peak, default="")
+    """By device."""
     found: dict[str, list[str]] = {}
     for item in test.advice:
-        found.setdefault(item.device or main, []).append(item.text)
+        found.setdefault(item.device, []).append(item.text)
     return found
 
 
 def _change(item: ChangeResult) -> Data:
-    allowed = f"{item.after:,} {'>' if item.after > item.limit else '≤'} {item.limit:,} B allowed"
-    growth = item.after - item.before
-    moved = sum(site.bytes for site in item.sites) - growth
+    allowed = ""
+    if item.limit is not None:
+        sign = ">" if item.after > item.limit else "≤"
+        allowed = f"{item.after:,} {sign} {item.limit:,} B allowed"
     return {
         **to_json(item),
-        "moved": moved if moved > max(0, growth) else 0,
+        "moved": moved_bytes((site.bytes for site in item.sites), item.after - item.before),
         "change": change(item.before, item.after) if item.before != item.after else "",
-        "exactly": allowed if item.limit >= item.before else "",  # Old reports have no limit.
+        "exactly": allowed,
     }
 
 
@@ -85,7 +85,7 @@ def _baseline(test: TestResult) -> Data | None:
         "status": test.baseline.status,
         "reason": test.baseline.reason,
         "withoutWorkspaces": test.baseline.without_workspaces,
-        "changes": [_change(item) for item in baseline_summary.changes_of(test)],
+        "changes": [_change(item) for item in test.baseline.changes],
     }
 
 
@@ -99,19 +99,15 @@ class _Batch:
         return [self.frames.setdefault(frame, len(self.frames)) for frame in frames]
 
     def test(self, test: TestResult) -> Data:
-        declared = sorted(budgets.declared(test), key=rows.severity)
-        call = {device: test.devices[device] for device in rows.devices_in_order(test)}
+        declared = sorted(budgets.declared(test), key=budgets.severity)
         return {
             "reason": test.reason,
             "diagnosis": test.diagnosis,
             "notes": _notes(test),
             "budgets": [self._budget(test, budget) for budget in declared],
             "baseline": _baseline(test),
-            "devices": self._devices(test, call),
-            "windows": [
-                {"label": w.label, "spans": w.spans, "devices": self._devices(test, w.devices)}
-                for w in test.windows
-            ],
+            "devices": {d: self._usage(test.devices[d]) for d in rows.devices_in_order(test)},
+            "windows": [self._window(window) for window in test.windows],
             "advice": _advice(test),
             "noAdvice": test.no_advice,
         }
@@ -143,15 +139,13 @@ class _Batch:
             "line": budget.limit if is_whole_peak else None,  # to draw on the chart
         }
 
-    def _devices(self, test: TestResult, devices: Mapping[str, DeviceResult]) -> Data:
-        return {
-            device: self._usage(usage, device in test.devices and test.is_unmeasured(device))
-            for device, usage in devices.items()
-        }
+    def _window(self, window: WindowResult) -> Data:
+        devices = {device: self._usage(usage) for device, usage in window.devices.items()}
+        return {"label": window.label, "spans": window.spans, "devices": devices}
 
-    def _usage(self, usage: DeviceResult, unmeasured: bool) -> Data:
-        data: Data = {
-            "basis": "unmeasured" if unmeasured else usage.basis,
+    def _usage(self, usage: DeviceResult) -> Data:
+        return {
+            "basis": usage.basis,
             "peak": usage.peak,
             "bounds": (usage.peak_low, usage.peak_high) if usage.basis == "estimated" else None,
             "retained": usage.retained,
@@ -162,8 +156,8 @@ class _Batch:
             "sites": self._sites(usage.sites),
             "retainedSites": self._sites(usage.retained_sites),
             "ops": [(o.name, o.occurrences, o.bytes_allocated, o.peak_bytes) for o in usage.ops],
+            "timeline": self._timeline(usage.curve, usage.timeline),
         }
-        return data | {"timeline": self._timeline(usage.curve, usage.timeline)}
 
     def _sites(self, sites: Sequence[SiteResult]) -> list[Data]:
         return [
@@ -182,7 +176,7 @@ class _Batch:
         ]
 
     def _timeline(self, curve: Sequence[int], timeline: TimelineResult | None) -> Data | None:
-        """The first release's reports have only the curve.
+        """The chart's bands. With no `timeline`, the whole curve is one band.
 
         From point to point a line's bytes change by one of a few sizes. So each row is stored as
         its steps, and a step as its index in `steps`, which compresses far better than the bytes.

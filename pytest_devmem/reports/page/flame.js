@@ -6,7 +6,7 @@ function flameTree(sites, frames) {
   const node = (parent, fields) => ({ parent, bytes: 0, own: 0, children: new Map(), ...fields });
   const root = node(null, { label: "Live at the peak" });
   for (const site of sites) {
-    // With no stacks, as in the first release's reports, a site is its own only frame.
+    // A site with no stacks is its own only frame.
     for (const [bytes, indices, merged] of site.stacks.length ? site.stacks : [[site.bytes, [], 0]]) {
       const path = indices.length ? indices.map((index) => frames[index]).reverse() : [site];
       if (merged) path.unshift({ place: counted(merged, "smaller stack") });

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_devmem.baseline import summary as baseline_summary
-from pytest_devmem.baseline.comparison import STATUSES
+from pytest_devmem.baseline import summary
 from pytest_devmem.model.results import FAILED, BudgetResult, Report, TestResult
 from pytest_devmem.model.text import printable
 from pytest_devmem.reports import budgets
@@ -59,27 +58,16 @@ def outcomes(tests: Sequence[TestResult]) -> dict[str, int]:
     return {name: found[name] for name in (*_OUTCOMES, *found) if found[name]}
 
 
-def statuses(tests: Sequence[TestResult]) -> dict[str, int]:
-    """For the first release's reports, which have each test's comparison and not the run's."""
-    found = Counter(test.baseline.status for test in tests if test.baseline)
-    return {name: found[name] for name in STATUSES if found[name]}
-
-
 def devices_in_order(test: TestResult) -> list[str]:
     """The judged and budgeted devices, largest peak first, and then the others that it used."""
     shown = sorted(test.shown_devices, key=lambda device: -test.devices[device].peak)
     return list(dict.fromkeys([*shown, *test.devices]))
 
 
-def severity(budget: BudgetResult) -> tuple[int, float]:
-    """Sorts the worst verdict first, and among equals the one that is closest to its limit."""
-    return budgets.STATUSES.index(budget.status), -budget.share
-
-
 def _budget_name(test: TestResult, budget: BudgetResult) -> str:
     """It names the device, unless that is the one whose peak the row shows first."""
-    is_first = devices_in_order(test)[:1] == [budget.device]
-    return f"{budget.device} " * (not is_first) + budgets.name(test, budget)
+    name = budgets.name(test, budget)
+    return name if devices_in_order(test)[:1] == [budget.device] else f"{budget.device} {name}"
 
 
 def _figures(budget: BudgetResult) -> str:
@@ -110,8 +98,7 @@ def _row(test: TestResult) -> Row:
     seen = [device for device in names if not test.is_unmeasured(device)]
     # A failure's traceback keeps all its arrays, which says nothing about leaks.
     has_ended = test.outcome in ("passed", "xpassed")
-    worst = min(declared, key=severity, default=None)
-    changes = (item for item in baseline_summary.changes_of(test) if item.status != "same")
+    worst = min(declared, key=budgets.severity, default=None)
     name = readable(test.nodeid)
     return Row(
         test.nodeid,
@@ -119,7 +106,7 @@ def _row(test: TestResult) -> Row:
         test.outcome,
         *_standing(test, [*verdicts, *compared]),
         tags=(*tags, *(f"baseline:{status}" for status in compared)),
-        devices=tuple((d, test.devices[d].basis if d in seen else "unmeasured") for d in names),
+        devices=tuple((device, test.devices[device].basis) for device in names),
         peaks=tuple(test.devices[device].peak for device in names),
         peak=max((test.devices[d].peak for d in seen if d in shown), default=0),
         retained=max((test.devices[d].retained for d in seen if has_ended), default=0),
@@ -129,8 +116,8 @@ def _row(test: TestResult) -> Row:
         share=share(worst) if worst else -1,
         other_budgets=len(declared[1:]),
         baseline="".join(compared),
-        change=baseline_summary.details(test),
-        growth=max((item.after - item.before for item in changes), default=0),
+        change=summary.details(test),
+        growth=max((item.after - item.before for item in summary.changed(test)), default=0),
     )
 
 

@@ -145,7 +145,7 @@ def test_own_failure():
     raise ValueError("<b>its own</b>")
 
 
-def test_error(no_such_fixture):
+def test_error(no_such_fixture):  # says: fixture 'no_such_fixture' not found
     pass
 
 

@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 from typing import final
 
-import pytest
-
 from pytest_devmem.model.results import StopPlace
 from pytest_devmem.model.summaries import SOURCE_LENGTH
 from pytest_devmem.model.text import printable
@@ -38,6 +36,8 @@ def _project_of(baseline: Path, root: Path) -> Path:
 
 @final
 class Keys:
+    """The keys of the tests under pytest's `root` folder, in the file `baseline`."""
+
     def __init__(self, baseline: Path, root: Path) -> None:
         self._root, self._project = root, _project_of(baseline, root)
         self.of_path = functools.cache(self._of_path)
@@ -54,14 +54,14 @@ class Keys:
             base = base if top == path else top.parent
         return Path(os.path.relpath(path, base)).as_posix()
 
-    def of_item(self, item: pytest.Item) -> str:
-        _, separator, name = without_group(item.nodeid).partition("::")
-        return f"{self.of_path(item.path)}{separator}{name}"
+    def of_test(self, path: Path, nodeid: str) -> str:
+        _, separator, name = without_group(nodeid).partition("::")
+        return f"{self.of_path(path)}{separator}{name}"
 
-    def first_key(self, item: pytest.Item) -> str | None:
-        """The first release used the node id. It is this test's, unless it names another file."""
-        named = self._project / file_of(item.nodeid)
-        return None if named.is_file() and named != item.path else without_group(item.nodeid)
+    def node_id(self, path: Path, nodeid: str) -> str | None:
+        """The test's node id as a key, unless in the project that would name another file."""
+        named = self._project / file_of(nodeid)
+        return None if named.is_file() and named != path else without_group(nodeid)
 
     def _read_lines(self, file: str) -> frozenset[str]:
         """`file` is a path as reports show it: relative to the root, or to an import path."""

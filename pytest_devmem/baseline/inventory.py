@@ -1,0 +1,42 @@
+"""Which of a baseline's entries a run collected, and what became of the others."""
+
+from collections.abc import Iterable
+from typing import final
+
+from pytest_devmem.baseline.keys import file_of
+from pytest_devmem.model.results import Record
+
+
+class Missing(Record, frozen=True):
+    """The keys of entries that no collected test has, by the reason."""
+
+    gone: tuple[str, ...] = ()  # Their file was collected whole.
+    skipped: tuple[str, ...] = ()  # Their file or folder was skipped as a whole.
+    elsewhere: tuple[str, ...] = ()  # Their file was not looked at, or does not exist.
+    renamed: dict[str, str] = {}  # from a node id to its test's key  # noqa: RUF012
+    partial: bool = True  # Some tests of the files that were looked at were left out.
+
+
+@final
+class Inventory:
+    """What pytest has collected so far. Paths are written as they are in keys."""
+
+    def __init__(self) -> None:
+        self.tests: list[tuple[str, str]] = []  # the key that each is stored under, and its own
+        self.files: dict[str, bool] = {}  # whether each collector in the file has passed
+        self.skipped: set[str] = set()  # files and folders
+
+    def missing(self, stored: Iterable[str], selected: int, *, narrowed: bool) -> Missing:
+        """`selected` tests will run. A `narrowed` run may have collected only part of a file."""
+        gone, skipped, elsewhere = [], [], []
+        folders = tuple(f"{name}/" for name in self.skipped)
+        for key in sorted({*stored} - dict(self.tests).keys()):
+            if f"{file_of(key)}/".startswith(folders):
+                skipped.append(key)
+            elif self.files.get(file_of(key)) and not narrowed:
+                gone.append(key)
+            else:
+                elsewhere.append(key)
+        renamed = {old: key for old, key in self.tests if old != key}
+        partial = narrowed or selected < len(self.tests)
+        return Missing(tuple(gone), tuple(skipped), tuple(elsewhere), renamed, partial)

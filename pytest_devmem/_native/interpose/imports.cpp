@@ -1,12 +1,8 @@
 #include "interpose/imports.hpp"
 
-#ifdef __linux__
 #include <link.h>
-#endif
 
 namespace devmem {
-
-#ifdef __linux__
 
 std::vector<Library> Library::loaded() {
   std::vector<Library> libraries;
@@ -73,14 +69,5 @@ void Library::visit_imports(const std::function<void(const Import&)>& visit) con
   visit_table(DT_RELA, DT_RELASZ, value(DT_RELACOUNT));  // The first ones name no symbol.
   visit_table(DT_JMPREL, DT_PLTRELSZ, 0);
 }
-
-#else
-
-std::vector<Library> Library::loaded() { return {}; }
-uint64_t Library::loads() { return 0; }
-bool Library::needs(std::string_view) const { return false; }
-void Library::visit_imports(const std::function<void(const Import&)>&) const {}
-
-#endif
 
 }  // namespace devmem

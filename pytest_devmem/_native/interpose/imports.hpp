@@ -15,7 +15,7 @@ struct Import {
   bool foreign;  // Another library defines the function.
 };
 
-// A loaded shared library. There are none but on Linux.
+// A loaded shared library.
 class Library {
  public:
   static std::vector<Library> loaded();

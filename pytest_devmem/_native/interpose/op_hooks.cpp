@@ -1,7 +1,7 @@
 // Puts thunks into the function pointers of an array library. Its Python objects stay the
 // same, so earlier imports are covered and no argument gains a reference.
 #include <array>
-#include <deque>
+#include <system_error>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -57,7 +57,11 @@ bool install(void* slot, Convention convention, bool returns_status, const Spec&
       spec.name_attribute ? PyUnicode_InternFromString(spec.name_attribute->c_str()) : nullptr,
       spec.on_gpu && gpu_queue.device ? &gpu_queue : nullptr,
       spec.listener.is_none() ? nullptr : spec.listener.inc_ref().ptr()};
-  overwrite(slot, reinterpret_cast<void*>(thunks[hook_count++]));
+  try {
+    overwrite(slot, reinterpret_cast<void*>(thunks[hook_count++]));
+  } catch (const std::system_error&) {
+    return false;  // This may be inside a user's import, and the bytes count without the hook.
+  }
   return true;
 }
 

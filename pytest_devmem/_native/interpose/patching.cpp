@@ -1,10 +1,10 @@
 // Changes function pointers that other libraries hold.
-#include <sys/mman.h>
-#include <unistd.h>
-#ifdef __linux__
 #include <link.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
-#endif
+#include <unistd.h>
+
+#include <system_error>
 
 #include "bind/bindings.hpp"
 
@@ -13,10 +13,8 @@ namespace {
 
 // Replaces each copy of `from` in the data of the loaded libraries whose path starts with
 // `prefix`: the dynamic linker's slots, and the pointers that Cython modules copy on import.
-size_t rebind([[maybe_unused]] nb::bytes prefix, [[maybe_unused]] uintptr_t from,
-              [[maybe_unused]] uintptr_t to) {
+size_t rebind(nb::bytes prefix, uintptr_t from, uintptr_t to) {
   std::vector<uintptr_t*> slots;
-#ifdef __linux__
   const std::string_view start(prefix.c_str(), prefix.size());
   auto scan = [&](const dl_phdr_info& library) __attribute__((no_sanitize_address)) {
     if (std::string_view(library.dlpi_name).substr(0, start.size()) != start) return;
@@ -34,18 +32,14 @@ size_t rebind([[maybe_unused]] nb::bytes prefix, [[maybe_unused]] uintptr_t from
         return 0;
       },
       &scan);
-#endif
   for (uintptr_t* slot : slots) overwrite(slot, reinterpret_cast<void*>(to));
   return slots.size();
 }
 
 // A file for a patched library. conda's Python is built without os.memfd_create.
-int memory_file([[maybe_unused]] const char* name) {
-  errno = ENOSYS;
-#ifdef __linux__
+int memory_file(const char* name) {
   constexpr unsigned kCloseOnExec = 1;
   if (const long file = syscall(SYS_memfd_create, name, kCloseOnExec); file >= 0) return file;
-#endif
   PyErr_SetFromErrno(PyExc_OSError);
   throw nb::python_error();
 }
@@ -54,8 +48,10 @@ int memory_file([[maybe_unused]] const char* name) {
 
 void overwrite(void* where, void* value) {
   static const uintptr_t page = sysconf(_SC_PAGESIZE);
-  mprotect(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(where) & -page), page,
-           PROT_READ | PROT_WRITE);
+  void* start = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(where) & -page);
+  // The backend that is starting then fails, and so its devices are unmeasured.
+  if (mprotect(start, page, PROT_READ | PROT_WRITE))
+    throw std::system_error(errno, std::generic_category(), "mprotect was refused");
   __atomic_store_n(static_cast<void**>(where), value, __ATOMIC_RELEASE);
 }
 

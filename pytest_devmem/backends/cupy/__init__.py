@@ -77,7 +77,7 @@ class CupyBackend(Backend):
             if not (intact and self._allocators.installed()):
                 unseen.append(Unseen(EACH_GPU, "compiled code replaced CuPy's allocator"))
             if not self._counts_transfers:
-                reason = "CuPy's copies cannot be observed on this platform"
+                reason = "CuPy's copies cannot be observed in this build"
                 unseen.append(Unseen(EACH_GPU, reason, "max_transfer"))
             return unseen
 

@@ -73,11 +73,14 @@ def aim(module: Any, name: str, target: Callable[..., object]) -> int | None:
     return address
 
 
-def intercept(module: str, name: str, target: Callable[..., object]) -> bool:
-    """As `aim`, and also for the modules of CuPy that have copied the pointer already."""
+def intercept(module: str, name: str, target: Callable[..., object]) -> int | None:
+    """As `aim`, and also for the modules of CuPy that have copied the pointer already.
+
+    Gives the number of those copies, or None if the function could not be aimed.
+    """
     old = entry(module, name)
     new = aim(sys.modules[module], name, target)
-    return new is not None and replace_copies(old, new) > 0
+    return None if new is None else replace_copies(old, new)
 
 
 def replace_copies(old: int, new: int) -> int:

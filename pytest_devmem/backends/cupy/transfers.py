@@ -17,14 +17,17 @@ _TABLE_BYTES = 8192  # the largest upload that is searched for pointers
 
 
 def watch() -> bool:
-    """False if CuPy's compiled modules could not be reached."""
-    reached = False
+    """False if any kind of copy would go uncounted."""
+    hooked = []
     for name in ("memcpy", "memcpyAsync", "memcpy2D", "memcpy2DAsync"):
-        copy = _counting(getattr(runtime, name), flat="2D" not in name)
-        reached |= private.intercept(private.RUNTIME, name, copy)
+        flat = "2D" not in name
+        copy = _counting(getattr(runtime, name), flat=flat)
+        callers = private.intercept(private.RUNTIME, name, copy)
+        # CuPy's arrays call the flat ones. The others need have no caller in compiled code.
+        hooked.append(bool(callers) if flat else callers is not None)
         for module in (runtime, sys.modules[private.RUNTIME]):
             setattr(module, name, copy)
-    return reached
+    return all(hooked)
 
 
 def _on_device(address: int) -> bool:

@@ -1,6 +1,7 @@
 """PyTorch's tensors, on CPU:0 and on GPU:n."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, final
@@ -34,15 +35,12 @@ class TorchBackend(Backend):
         self._hooks = hooks
         purposes.install()
         self._address_of = private.storage_address
-        self._cuda: cuda.Observer | None = None
-        self._gpus_out_of_reach = 0  # simulated ones, which this build cannot use
-        if (cards := runtime.current().cards) and builds.why_not_traced():
-            self._gpus_out_of_reach = cards.number
-        elif builds.cuda_release():
-            self._cuda = cuda.Observer()
+        self._problem = builds.why_not_traced()
+        # The observer patches C++ objects, which only in a supported build are as it expects.
+        self._cuda = None if self._problem else cuda.Observer()
 
     def gpus(self) -> list[str]:
-        return ["GPU"] * self._torch.cuda.device_count() if self._cuda else []
+        return ["GPU"] * int(self._torch.cuda.device_count())
 
     def clear_caches(self) -> None:
         if self._cuda:
@@ -50,28 +48,31 @@ class TorchBackend(Backend):
 
     def watch(self) -> Callable[[], Iterable[Unseen]]:
         _native.set_stepping(False)  # No hook tells us of a step that raised an exception.
-        on_gpus = self._cuda.watch() if self._cuda else self._watch_without_cuda()
+        if self._cuda:
+            on_gpus = self._cuda.watch()
+        elif cards := runtime.current().cards:
+            on_gpus = functools.partial(self._out_of_reach, cards.number, self._hooks.tensors_seen)
+        else:
+            on_gpus = self._unobserved
         return lambda: [*self._host_unseen, *on_gpus()]
 
-    def _watch_without_cuda(self) -> Callable[[], list[Unseen]]:
-        """Tensors that kept to the CPU may have done so only for want of a CUDA build.
+    def _unobserved(self) -> list[Unseen]:
+        """An unsupported build can use a real card, and nothing books what it takes there."""
+        in_use = self._torch.cuda.is_initialized()
+        return [Unseen(EACH_GPU, self._problem)] if self._problem and in_use else []
+
+    def _out_of_reach(self, gpus: int, tensors_before: int) -> list[Unseen]:
+        """In a dry run, tensors may have kept to the CPU only for want of a CUDA build.
 
         A budget that names a GPU then measures nothing. Each kind of budget is listed, so that
         the host's budgets and the baseline are judged as ever.
         """
-        tensors_before = self._hooks.tensors_seen
-
-        def unseen() -> list[Unseen]:
-            may_have_run = self._hooks.tensors_seen > tensors_before or not op_hooks.enabled()
-            current = scope.current()
-            is_skipped = current.doubt and not current.trusted
-            if not may_have_run or is_skipped or _native.touched() > 1:
-                return []
-            reason = f"nothing ran on a GPU, and {builds.advice()}"
-            gpus = NAMES[1 : self._gpus_out_of_reach + 1]
-            return [Unseen(gpu, reason, kind) for gpu in gpus for kind in _BUDGET_KINDS]
-
-        return unseen if self._gpus_out_of_reach else list
+        may_have_run = self._hooks.tensors_seen > tensors_before or not op_hooks.enabled()
+        is_skipped = scope.current().doubt and not scope.current().trusted
+        if not may_have_run or is_skipped or _native.touched() > 1:
+            return []
+        reason = f"nothing ran on a GPU, and {builds.advice()}"
+        return [Unseen(gpu, reason, kind) for gpu in NAMES[1 : gpus + 1] for kind in _BUDGET_KINDS]
 
     def address_of(self, candidate: Any) -> int | None:
         return self._address_of(candidate) or None

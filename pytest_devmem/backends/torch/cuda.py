@@ -17,6 +17,7 @@ from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.devices import EACH_GPU
 
 _ALLOCATOR = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
+_AFTER_ALLOCATE = "_ZNK3c109Allocator18is_simple_data_ptrERKNS_7DataPtrE"
 _CLEAR_STREAM = "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st"
 
 
@@ -25,7 +26,8 @@ class Observer:
     """Books the blocks of PyTorch's CUDA allocator, and says when some went unseen."""
 
     def __init__(self) -> None:
-        if variable := symbol("libc10_cuda.so", _ALLOCATOR):
+        variable = symbol("libc10_cuda.so", _ALLOCATOR)
+        if variable and _has_the_known_layout(variable):
             _native.observe_torch_allocator(variable)
         self._counts_transfers = _native.observe_torch_calls(os.fsencode(LIBRARIES))
         self.workspaces = Workspaces()
@@ -37,14 +39,24 @@ class Observer:
     def _unseen(self, unreported_before: int) -> list[Unseen]:
         if not _native.torch_allocator_is_observed():
             name = torch.cuda.get_allocator_backend()
-            reason = f"PyTorch's {name} allocator cannot be observed"
-            return [Unseen(EACH_GPU, reason + " in this build" * (name == "native"))]
+            where = " in this build" if name == "native" else ""
+            return [Unseen(EACH_GPU, f"PyTorch's {name} allocator cannot be observed{where}")]
         if _native.unreported_torch_blocks() != unreported_before or not _caches_memory():
             return [Unseen(EACH_GPU, "PyTorch's allocator cannot be observed with caching off")]
         if not self._counts_transfers:
             reason = "PyTorch's copies cannot be observed in this build"
             return [Unseen(EACH_GPU, reason, "max_transfer")]
         return []
+
+
+def _has_the_known_layout(variable: int) -> bool:
+    """Whether `allocate` is the third virtual function of the allocator that `variable` points at.
+
+    Wrapping another function in its place would crash. It has no exported name, but the next one
+    has, and only `allocate` is declared between the two destructors and that one.
+    """
+    allocator = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p)).from_address(variable)
+    return bool(allocator) and allocator[0][3] == symbol("libc10.so", _AFTER_ALLOCATE)
 
 
 def _caches_memory() -> bool:

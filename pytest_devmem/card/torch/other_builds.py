@@ -74,9 +74,12 @@ def _asked_by_the_user() -> bool:
 
 
 def _replace_for_users(owner: object, name: str, stand_in: Callable[..., object]) -> None:
+    from pytest_devmem.backends.torch.private import never_compiled
+
     original = getattr(owner, name)
 
     @functools.wraps(original)
+    @never_compiled
     def choose(*args: object, **kwargs: object) -> object:
         __tracebackhide__ = True
         return (stand_in if _asked_by_the_user() else original)(*args, **kwargs)

@@ -228,6 +228,34 @@ def test_passed_cudnns_dropout_state_is_no_leak():
     torch.nn.LSTM(8, 8, 2, dropout=0.5).cuda()(torch.ones(2, 2, 8, device="cuda"))
 
 
+def freed_between_tests():
+    from pytest_devmem.measure.registry import registry
+
+    before = torch.cuda.memory_allocated()
+    registry.settle()
+    return before - torch.cuda.memory_allocated()
+
+
+@pytest.mark.devmem_trust_estimates
+def test_passed_cudnns_dropout_state_is_freed():
+    """This fails on a release that renames `_cudnn_clear_dropout_state`."""
+    freed_between_tests()
+    torch.nn.LSTM(8, 8, 2, dropout=0.5).cuda()(torch.ones(2, 2, 8, device="cuda"))
+    torch._C._cuda_clearCublasWorkspaces()
+    gc.collect()
+    assert freed_between_tests() > 0 or torch.__version__ < "2.12"
+
+
+def test_passed_the_default_streams_workspace_is_freed_beside_a_graph():
+    """This fails on a release that renames `clearCublasWorkspacesForStream`."""
+    a, graph = torch.empty(64, 64, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        a + a
+    freed_between_tests()
+    a @ a
+    assert freed_between_tests() == 4 * MiB or torch.__version__ < "2.12"
+
+
 def test_passed_cupy_over_pytorchs_allocator_counts_once(devmem):
     def allocate(size):
         owner = floats(size)

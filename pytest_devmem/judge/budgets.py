@@ -21,6 +21,7 @@ def devices_of(budget: Budget, measurement: Measurement) -> tuple[str, ...]:
 
 
 def figure_for(budget: Budget, measurement: Measurement, device: str) -> Figure:
+    """The figure that a budget bounds on one device, with the range of a real run's."""
     usage = measurement.on(device)
     sized_by_the_card = any(guess.kind == "free memory" for guess in usage.guesses)
     if budget.kind == "max_leak":

@@ -90,7 +90,7 @@ def _quote(frame: _Frame, quoted: set[_Frame]) -> str:
     """The frame's place, and its text unless that has been shown."""
     text = "" if frame in quoted else frame.source
     quoted.add(frame)
-    cut = text[:_SOURCE_LENGTH] + "..." * (len(text) > _SOURCE_LENGTH)
+    cut = f"{text[:_SOURCE_LENGTH]}..." if len(text) > _SOURCE_LENGTH else text
     return printable(f"{frame.place}  {cut}".rstrip())
 
 

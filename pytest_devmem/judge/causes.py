@@ -55,8 +55,9 @@ def _part_of_peak(sites: Sequence[Site]) -> str:
 def _garbage(sites: Sequence[Site]) -> str:
     """We know that a cycle held the blocks when they died, but not when their last use was."""
     cycle = next((part.holder for site in sites for part in site.parts if part.holder), "")
+    members = f" ({cycle})" if cycle else ""
     return (
-        f"{_part_of_peak(sites)} was held by a reference cycle{f' ({cycle})' * bool(cycle)}, so "
+        f"{_part_of_peak(sites)} was held by a reference cycle{members}, so "
         "only the garbage collector could free it. If the program was done with it before the "
         "peak, break the cycle."
     )

@@ -40,7 +40,8 @@ def skip_reason(verdicts: Sequence[Verdict], doubt: Doubt | None) -> str:
     """Why a simulated run can neither pass nor fail a test."""
     open_ = [verdict for verdict in verdicts if verdict.outcome == "undecided"]
     if doubt is None:
-        hint = " (--devmem-trust-estimates judges the estimate)" * any(not v.text for v in open_)
+        has_estimate = any(not verdict.text for verdict in open_)
+        hint = " (--devmem-trust-estimates judges the estimate)" if has_estimate else ""
         return f"undecided: {'; '.join(map(_open_question, open_))}{hint}"
     # A baseline is no budget of the user's, and the summary says how far it reaches.
     verdicts = [verdict for verdict in verdicts if verdict.budget.kind != "baseline"]
@@ -56,6 +57,7 @@ def skip_reason(verdicts: Sequence[Verdict], doubt: Doubt | None) -> str:
 
 
 def describe_range(figure: Figure) -> str:
+    """A size, with its range if it has one."""
     if figure.low == figure.high:
         return format_size(figure.value)
     high = "no known bound" if figure.high is None else format_size(figure.high)

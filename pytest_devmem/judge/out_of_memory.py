@@ -28,7 +28,7 @@ def refusal_lines(refusal: Refusal) -> Iterator[str]:
 def live_lines(device: str, sites: Sequence[Site], when: str) -> Iterator[str]:
     placed = [site for site in sites if site.file != _UNKNOWN_FILE]
     total = sum(site.bytes for site in sites)
-    yield f"{format_size(total)} was live on {device} {when}{':' * bool(sites)}"
+    yield f"{format_size(total)} was live on {device} {when}{':' if sites else ''}"
     yield from site_lines(placed, total=total)
     if older := total - sum(site.bytes for site in placed):
         yield f"  {format_size(older)} was allocated outside all windows, as by a fixture"

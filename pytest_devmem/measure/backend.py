@@ -66,8 +66,12 @@ class Program(NamedTuple):
 class DeviceClock(Protocol):
     """Events on a device's current stream."""
 
-    def mark(self) -> Any: ...
-    def reached(self, mark: Any) -> bool: ...
+    def mark(self) -> Any:
+        """Records an event, behind the work that is queued so far."""
+
+    def reached(self, mark: Any) -> bool:
+        """True if the device has passed the event. It does not wait."""
+
     def picoseconds(self, start: Any, end: Any) -> int | None:
         """Waits for `end`. None if the device cannot tell, as after a fault."""
 

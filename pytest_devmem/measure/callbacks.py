@@ -12,5 +12,6 @@ ALL: list[Callable[..., Any]] = []
 
 
 def callback(function: _Function) -> _Function:
+    """Lists the function in `ALL`, and gives it back as it was."""
     ALL.append(function)
     return function

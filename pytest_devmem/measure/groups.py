@@ -20,9 +20,10 @@ from pytest_devmem.model.measurement import (
 from pytest_devmem.model.timeline import Point, Timeline
 
 
-def _stack(place: Location, row: _native.GroupRow) -> Stack:
+def _stacks(place: Location, rows: list[_native.GroupRow]) -> tuple[Stack, ...]:
     own_line = sites.line_at(place.file, place.line, place.function)
-    return Stack(row.bytes, row.blocks, (own_line, *sites.callers(row.callers)))
+    found = [Stack(row.bytes, row.blocks, (own_line, *sites.callers(row.callers))) for row in rows]
+    return by_callers(found) if len(found) > 1 else tuple(found)
 
 
 def parts_of(rows: Iterable[_native.GroupRow], *, stacks: bool, holder: str = "") -> list[Blocks]:
@@ -31,21 +32,20 @@ def parts_of(rows: Iterable[_native.GroupRow], *, stacks: bool, holder: str = ""
     alike = defaultdict(list)
     for row in rows:
         alike[row.site, row.op, row.shape].append(row)
-    return [
-        Blocks(
-            place := blamed(site),
-            sites.op_name(op),
-            sites.array_type(shape),
-            sum(row.bytes for row in group),
-            sum(row.blocks for row in group),
-            holder,
-            by_callers(_stack(place, row) for row in group) if stacks else (),
-        )
-        for (site, op, shape), group in alike.items()
-    ]
+    parts = []
+    for (site, op, shape), group in alike.items():
+        place, size, blocks = blamed(site), 0, 0
+        for row in group:
+            size += row.bytes
+            blocks += row.blocks
+        callers = _stacks(place, group) if stacks else ()
+        array = sites.array_type(shape)
+        parts.append(Blocks(place, sites.op_name(op), array, size, blocks, holder, callers))
+    return parts
 
 
 def sites_of(rows: Iterable[_native.GroupRow], *, stacks: bool) -> tuple[Site, ...]:
+    """The blocks by line, largest first. With `stacks`, each line has its callers too."""
     return by_line(parts_of(rows, stacks=stacks))
 
 
@@ -103,6 +103,7 @@ def threads_of(
 
 
 def timeline_of(row: _native.TimelineRow) -> Timeline:
+    """A window's curve, with places and op names for the ledger's numbers."""
     places = {site: blamed(site) for site in {*row.lines, *(point.site for point in row.points)}}
     points = [
         Point(event, size, shares, places[site], sites.op_name(op), freed)

@@ -52,7 +52,8 @@ def _never_blame(backend: Backend) -> None:
 class Watcher(Protocol):
     """An open window."""
 
-    def watch(self, backend: Backend) -> None: ...
+    def watch(self, backend: Backend) -> None:
+        """Starts to watch a backend that has only now begun."""
 
 
 class DeviceTimer(Protocol):
@@ -113,6 +114,7 @@ class Registry:
                 watcher.watch(backend)
 
     def configure(self, settings: Settings) -> None:
+        """Gives the settings to each backend, also to those that start later."""
         self.settings = settings
         for backend in self.active:
             backend.configure(settings)
@@ -161,6 +163,7 @@ class Registry:
         return devices.expand(name, count)
 
     def find_device(self, device: object) -> str:
+        """The name of the one device that a user means. Raises ValueError if it is not one."""
         name = devices.parse_device(device)
         return devices.only(name, self.expand(name))
 

@@ -78,6 +78,7 @@ class Watch:
         _open.append(self)
 
     def close(self) -> Process:
+        """Gives the highest rise of resident memory, and the processes that were started."""
         _open.remove(self)
         rise = max(self.rise, _anonymous()[1] - self.base)
         before, after = self._finished_children, resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -104,6 +105,7 @@ def before_import() -> int | None:
 
 
 def after_import(level: int | None) -> None:
+    """Hides from every open watch what the import took since `level`."""
     if level is None:
         return
     rises = [(watch, watch.rise) for watch in _open]

@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, NamedTuple, Protocol, final
 
 from pytest_devmem import _native
-from pytest_devmem.errors import BudgetExceeded, EndlessRead, NotSimulated, Unmeasured
+from pytest_devmem.errors import BudgetExceeded, Unmeasured
 from pytest_devmem.measure import runtime, sites
 from pytest_devmem.model.caveats import Assumption, Computed, Doubt
 from pytest_devmem.model.locations import Location
@@ -19,14 +19,12 @@ if TYPE_CHECKING:
     from pytest_devmem.model.budgets import Verdict
     from pytest_devmem.model.measurement import Measurement
 
-# How often one line may read zeros before it counts as a loop that waits on a value.
-_PATIENCE, _TRUSTING_PATIENCE = 1_000, 200_000
-
 
 class OpenBudget(Protocol):
     """A budget's `with` block that has been entered and not yet left."""
 
-    def already_breached(self) -> bool: ...
+    def already_breached(self) -> bool:
+        """True if it is over its limit, whatever the rest of the block does."""
 
     def abandon(self) -> list[Verdict]:
         """Closes its window, and gives verdicts that fail."""
@@ -35,8 +33,11 @@ class OpenBudget(Protocol):
 class TestCode(Protocol):
     """What a scope asks about its test. The answers are rarely needed, so they come lazily."""
 
-    def place(self) -> Location: ...
-    def functions(self) -> tuple[CodeType, ...]: ...
+    def place(self) -> Location:
+        """The test's own line, for what happens with none of the user's lines running."""
+
+    def functions(self) -> tuple[CodeType, ...]:
+        """The code by which the test's frame is known in a traceback."""
 
 
 class Effects(NamedTuple):
@@ -80,44 +81,21 @@ class Scope:
         self.unentered: dict[object, Location] = {}
         self.open_budgets: list[OpenBudget] = []
         self._raised_elsewhere: list[_RaisedElsewhere] = []
-        self.reads: dict[Location, int] = {}
+        self.reads: dict[Location, int] = {}  # how often each line has been given zeros
 
     @property
     def computes(self) -> bool:
         """Whether the kernels that this scope launches compute their values."""
         return self.emulates and runtime.current().computes_values
 
-    def note_computed_read(self) -> None:
-        """The host sees a value from the emulator, so the figures may now depend on it."""
-        self.computed = self.computed._replace(read=True)
-
-    def note_left_out(self) -> None:
-        """The emulator does not compute some work, so the debug allocators cannot check it."""
-        self.computed = self.computed._replace(left_out=True)
-
-    def note_random_draw(self) -> None:
-        """The emulator draws random numbers, which are not the ones that a card would draw."""
-        if self.computed.random is None:
-            self.computed = self.computed._replace(random=self.doubt_here("").where)
-
-    def note_free_memory_read(self) -> None:
-        """The code runs on, but a card has less free, so any later size may differ there."""
-        if self.computed.free_memory is None:
-            self.add_computed(Computed(free_memory=self.doubt_here("").where))
-
     def add_computed(self, computed: Computed) -> None:
+        """Notes what the card came up with. After a look at free memory, low bounds stop rising."""
         self.computed = self.computed.merged(computed)
         if computed.free_memory:
             _tell_ledger()
 
-    def note_overflow(self, doubt: Doubt) -> None:
-        """Memory has run out, and might not have on a card."""
-        if self.overflows is not None:
-            self.overflows.append(doubt)
-        elif not self.trusted:
-            self.add_doubt(doubt)
-
     def add_doubt(self, doubt: Doubt) -> None:
+        """Notes a doubt and lets the code go on. Only the first is kept, but listeners hear all."""
         if self.doubt is None:
             self.doubt = doubt
             _tell_ledger()
@@ -135,30 +113,6 @@ class Scope:
         safe = awaited or threading.get_ident() == self.thread
         if self.stop_at_read and not self.trusted and safe:
             raise self.stop_at_read(doubt)
-
-    def read_unknown(self, cause: str | None = None, *, patience: int | None = None) -> None:
-        """The host is about to see a value that no kernel computed. If we return, it sees zeros.
-
-        `patience` lowers the number of reads that its line may make, for a loop that is slow.
-        """
-        __tracebackhide__ = True
-        if cause is None:
-            op = sites.op_name(_native.current_op())
-            by = "" if op in ("other", "get", "item", "asnumpy") else f" by {op}"
-            cause = f"device values were read{by}"
-        doubt = self.doubt_here(cause)
-        self.meet(doubt)
-        count = self.reads[doubt.where] = self.reads.get(doubt.where, 0) + 1
-        if count > (patience or (_TRUSTING_PATIENCE if self.trusted else _PATIENCE)):
-            raise EndlessRead(
-                f"stopped a loop at {doubt.where}: it waits on values, and reads only zeros"
-            )
-
-    def not_simulated(self, call: str) -> NotSimulated:
-        """Notes the call, and gives the exception to raise in its place."""
-        cause = f"{call} is not simulated"
-        self.add_doubt(self.doubt_here(cause))
-        return NotSimulated(f"{cause} {'by the emulator' if self.computes else 'in a dry run'}")
 
     def doubt_here(self, cause: str) -> Doubt:
         """A doubt at the user's running line."""
@@ -185,6 +139,7 @@ class Scope:
         return finish
 
     def inherit(self, effects: Effects) -> None:
+        """Takes on what a cached fixture did when it ran. Its read stops this test too."""
         __tracebackhide__ = True
         _native.touch(effects.devices)
         self.assumptions += effects.assumptions
@@ -279,6 +234,7 @@ def enter(scope: Scope) -> None:
 
 
 def leave(scope: Scope) -> None:
+    """Undoes `enter`. Threads may leave their scopes in any order."""
     with _lock:
         was_current = scope is current()
         _scopes.remove(scope)
@@ -308,6 +264,7 @@ def join() -> Scope:
 
 
 def release(scope: Scope) -> None:
+    """Undoes `join`. A block's scope ends with its last window."""
     if scope.test:
         return
     with _lock:

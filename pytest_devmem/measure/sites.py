@@ -48,14 +48,17 @@ def skip_packages(names: Iterable[str]) -> Callable[[], None]:
 
 
 def package_folder(name: str) -> str:
+    """The folder of a package that has been imported."""
     return os.path.dirname(sys.modules[name].__file__ or "")
 
 
 def role_of(file: str) -> Role:
+    """What the file's code is to a site, by the rules that `add_source` has set."""
     return _native.role_of_file(file.encode(errors="surrogatepass"))
 
 
 def is_user_file(file: str) -> bool:
+    """True unless the file belongs to an array library or a skipped package."""
     return role_of(file) in (Role.user, Role.runner)
 
 
@@ -65,6 +68,7 @@ def is_installed(file: str) -> bool:
 
 
 def is_standard_library(file: str) -> bool:
+    """True for Python's own modules, whose folder may also hold `site-packages`."""
     return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and not is_installed(file)
 
 
@@ -78,6 +82,7 @@ def with_source(place: Location) -> Location:
 
 @functools.cache
 def location(site: int) -> Location:
+    """The expression that one of the ledger's site numbers stands for."""
     return with_source(Location(**_native.site(site)._asdict()))
 
 
@@ -119,11 +124,13 @@ def users_line(frame: FrameType | None = None) -> tuple[Location, int] | None:
 
 @functools.lru_cache(maxsize=4096)
 def line_at(file: str, line: int, function: str) -> Location:
+    """A whole line, with its source."""
     return with_source(Location(file, line, function, line))
 
 
 @functools.cache
 def op_name(name: int) -> str:
+    """The text of one of the ledger's op numbers, or "other" if none can be found."""
     text = _native.name_text(name)
     if not text.startswith("@"):
         return text or "other"
@@ -140,6 +147,7 @@ def op_name(name: int) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def array_type(shape: _native.Shape | None) -> ArrayType | None:
+    """The ledger's shape with NumPy's name for its dtype. None for memory that is no array."""
     if shape is None:
         return None
     kind, itemsize = chr(shape.kind), shape.itemsize

@@ -54,6 +54,7 @@ class Verdict(NamedTuple):
 
     @property
     def fails(self) -> bool:
+        """True for a breach, and for memory that was not seen."""
         return self.outcome == "exceeded" or bool(self.unmeasured)
 
     @property

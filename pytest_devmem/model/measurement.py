@@ -298,6 +298,8 @@ def by_callers(stacks: Iterable[Stack]) -> tuple[Stack, ...]:
 
 def _stacks_of(parts: list[Blocks]) -> tuple[Stack, ...]:
     """A part whose callers are unknown gets a stack of one frame, so that the sum is right."""
+    if len(parts) == 1:
+        return parts[0].stacks
     own_line = next((part.stacks[0].frames[:1] for part in parts if part.stacks), None)
     if own_line is None:
         return ()

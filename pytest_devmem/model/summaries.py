@@ -60,17 +60,18 @@ def _timeline(timeline: Timeline) -> TimelineResult:
 
 
 def _site(site: Site) -> SiteResult:
+    frame = _frame(site.parts[0].location)
     return SiteResult(
-        printable(site.parts[0].location.path or site.file),
+        frame.file,
         site.line,
         site.bytes,
         site.blocks,
-        printable(site.source[:SOURCE_LENGTH]),
+        frame.source,
         tuple(
             ArrayResult(part.op, str(part.array) if part.array else None, part.bytes, part.holder)
             for part in site.parts[:_PARTS]
         ),
-        _stacks(site.stacks),
+        _stacks(site.stacks) if site.stacks else (),
     )
 
 

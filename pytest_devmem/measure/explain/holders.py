@@ -30,10 +30,12 @@ class Holder(NamedTuple):
 
     @property
     def text(self) -> str:
+        """The holder, as it follows "held by" in a message."""
         return f"the cache of {self.name}" if self.memoizes else f"{self.kind} {self.name}".strip()
 
     @property
     def may_be_cache(self) -> bool:
+        """True for a memoizing function, and for a variable that is named like a cache."""
         return self.memoizes or _is_named_like_a_cache(self.name.rpartition(".")[2])
 
 

@@ -46,7 +46,8 @@ def _between(
             yield Difference("unmeasured", new.nodeid, device, before, after, reasons)
         return
     if why_no_figure(old):
-        yield from () if why_no_figure(new) else _alone("new", new)
+        if not why_no_figure(new):
+            yield from _alone("new", new)
         return
     comparison = compare(new, entry_of(old, old_models), rules)
     assert comparison is not None  # There is an entry.
@@ -80,8 +81,9 @@ def differences(old: Report, new: Report, tolerance: Tolerance) -> list[Differen
 
 def _cells(item: Difference) -> list[str]:
     sizes = ["-" if size is None else format_size(size) for size in (item.before, item.after)]
-    both = item.before is not None and item.after is not None
-    return [*sizes, change(item.before or 0, item.after or 0) if both else "-"]
+    if item.before is None or item.after is None:
+        return [*sizes, "-"]
+    return [*sizes, change(item.before, item.after)]
 
 
 def _headline(found: list[Difference]) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_devmem.model import composition
-from pytest_devmem.model.results import BudgetResult, DeviceResult, SiteResult, TestResult
+from pytest_devmem.model.results import BudgetResult, DeviceResult, TestResult
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, printable, width
 from pytest_devmem.reports import budgets, top_ops
@@ -36,10 +36,6 @@ def _count(number: int) -> str:
     return f"{number:,}" if number < 100_000 else f"{number:.1e}".replace("e+0", "e")
 
 
-def _place(site: SiteResult, *, whole: bool = False) -> str:
-    return f"{site.file if whole else os.path.basename(site.file)}:{site.line}"
-
-
 class _Row(NamedTuple):
     name: str
     figures: Sequence[str]
@@ -63,7 +59,8 @@ def _row(
     ]
     if usage.basis == "unmeasured":
         figures = ["unmeasured", figures[1], "-", "-", "-"]
-    return _Row(printable(name), figures, _place(usage.sites[0]) if usage.sites else "-", notes)
+    place = os.path.basename(usage.sites[0].place) if usage.sites else "-"
+    return _Row(printable(name), figures, place, notes)
 
 
 def _rows(result: TestResult, device: str, columns: int, verbose: bool) -> Iterator[_Row]:
@@ -113,11 +110,10 @@ def _broken(
     """The budgets that did not hold, where the table's columns do not show that."""
     broken = [
         budget
-        for budget in budgets.declared(result)
+        for budget in sorted(budgets.declared(result), key=budgets.severity)
         if budget.device == device and budget.status != "held"
         if budget not in in_rows or budget.at_least
     ]
-    broken.sort(key=lambda budget: budgets.STATUSES.index(budget.status))
     for budget in broken[:_PER_TEST]:
         yield from _wrapped(_verdict(result, budget), columns)
     if rest := broken[_PER_TEST:]:
@@ -137,7 +133,7 @@ def _details(result: TestResult, device: str) -> Iterator[str]:
             verdict = _verdict(result, budget)
             yield verdict if budget.device == device else f"{budget.device} {verdict}"
     for site in usage.sites[:3]:
-        yield f"{format_size(site.bytes)}  {_place(site, whole=True)}  {site.source}"
+        yield f"{format_size(site.bytes)}  {site.place}  {site.source}"
     if rest := usage.sites[3:]:
         size = format_size(sum(site.bytes for site in rest))
         yield f"and {size} at {counted(len(rest), 'more site')}"
@@ -199,7 +195,7 @@ def _left_behind(rows: list[tuple[TestResult, str]], count: int, columns: int) -
         yield ""
         yield "left most behind"
         for usage, result, device in top:
-            place = _tail(_place(usage.retained_sites[0]), 24)
+            place = _tail(os.path.basename(usage.retained_sites[0].place), 24)
             name = _tail(printable(result.nodeid), columns - 20 - width(place))
             yield f"{format_size(usage.retained):>9}  {device}  {name}  {place}"
 

@@ -2,34 +2,29 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from operator import attrgetter
 from typing import NamedTuple
 
 from pytest_devmem.model.results import OpResult, TestResult
-
-_ALLOCATED, _PEAK, _CALLS = map(attrgetter, ("bytes_allocated", "peak_bytes", "occurrences"))
 
 
 class OpTotal(NamedTuple):
     name: str
     device: str
-    allocated: int = 0
-    largest_call: int = 0
-    calls: int = 0
+    allocated: int
+    largest_call: int
+    calls: int
 
 
 def of_run(tests: Iterable[TestResult]) -> list[OpTotal]:
     """The ops that allocated on a judged or budgeted device, largest first."""
-    by_device = defaultdict[str, defaultdict[str, list[OpResult]]](lambda: defaultdict(list))
+    uses = defaultdict[tuple[str, str], list[OpResult]](list)
     for test in tests:
         for device in test.shown_devices:
-            by_name = by_device[device]
             for op in test.devices[device].ops:
-                by_name[op.name].append(op)
-    totals = [
-        OpTotal(name, device, allocated, max(map(_PEAK, ops)), sum(map(_CALLS, ops)))
-        for device, by_name in by_device.items()
-        for name, ops in by_name.items()
-        if (allocated := sum(map(_ALLOCATED, ops)))
-    ]
+                uses[op.name, device].append(op)
+    totals = []
+    for (name, device), ops in uses.items():
+        if allocated := sum(op.bytes_allocated for op in ops):
+            largest, calls = max(op.peak_bytes for op in ops), sum(op.occurrences for op in ops)
+            totals.append(OpTotal(name, device, allocated, largest, calls))
     return sorted(totals, key=lambda op: (-op.allocated, op.name, op.device))

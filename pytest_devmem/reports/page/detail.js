@@ -13,8 +13,9 @@ const lines = (text, kind = "") => text && make("pre", { class: kind },
 function chooseView(details, asked) {
   const broken = details.budgets.find((budget) => budget.status !== "held" && budget.hasUsage);
   const grown = details.baseline?.changes.find((change) => change.status === "grew");
-  const wanted = asked.window === CALL || details.windows[asked.window] ? asked.window : broken ? windowOf(broken) : CALL;
-  const window = wanted === CALL ? CALL : Number(wanted);
+  let window = broken ? windowOf(broken) : CALL;
+  if (asked.window === CALL) window = CALL;
+  else if (details.windows[asked.window]) window = Number(asked.window);
   const names = allDevices(details);
   const device = [asked.device, broken?.device, grown?.device, ...names].find((name) => names.includes(name));
   return { window, device };
@@ -103,7 +104,7 @@ function windowsOn(details, view) {
     status: verdicts.get(window), tone: toneOf(verdicts.get(window)), selected: window === view.window,
     choose: () => showView({ ...view, window }),
   });
-  const urgency = (each) => each.tone === "bad" ? 0 : each.tone === "unsure" ? 1 : 2;
+  const urgency = (each) => ({ bad: 0, unsure: 1 })[each.tone] ?? 2;
   const others = details.windows.map((each, index) => describe(index, each.label, each.spans[view.device]));
   return [describe(CALL, "The test's call"), ...others.sort((a, b) => urgency(a) - urgency(b))];
 }

@@ -37,8 +37,8 @@ function showRows(count) {
   byId("tests").append(...list.matches.slice(list.shown, count).map(testRow));
   list.shown = byId("tests").childElementCount;
   byId("more").hidden = list.shown === list.matches.length;
-  byId("shown").textContent = list.matches.length ? `${grouped(list.shown)} of ${grouped(list.matches.length)} shown`
-    : tests.length ? "No test matches." : "No test was measured.";
+  const none = tests.length ? "No test matches." : "No test was measured.";
+  byId("shown").textContent = list.matches.length ? `${grouped(list.shown)} of ${grouped(list.matches.length)} shown` : none;
 }
 
 // Drawing thousands of rows would delay the test that a link leads to.

@@ -26,22 +26,14 @@ class Floor(NamedTuple):
         )
 
 
-def pack(intervals: Sequence[Interval]) -> list[int]:
-    """An offset for each interval: largest first, into the tightest gap that is free all along."""
-    return _native.pack(list(intervals))
-
-
-def packed_size(intervals: Sequence[Interval]) -> int:
-    """The bytes that `pack` spreads the intervals over."""
-    return max(map(add, pack(intervals), map(itemgetter(2), intervals)), default=0)
-
-
 def floor(intervals: Sequence[Interval], reserved: int | None = None) -> Floor:
+    """The packing puts the largest first, each into the tightest gap that is free all along."""
     deltas = [0] * (max(map(itemgetter(1), intervals), default=0) + 1)
     for start, end, size in intervals:
         deltas[start] += size
         deltas[end] -= size
-    return Floor(max(accumulate(deltas)), packed_size(intervals), reserved)
+    ends = map(add, _native.pack(list(intervals)), map(itemgetter(2), intervals))
+    return Floor(max(accumulate(deltas)), max(ends, default=0), reserved)
 
 
 def intervals_of(history: Iterable[tuple[int, int]]) -> list[Interval]:

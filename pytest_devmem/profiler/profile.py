@@ -10,7 +10,7 @@ from pytest_devmem.model.sizes import parse_size
 from pytest_devmem.profiler import chrome, protos
 from pytest_devmem.profiler.advice import review
 from pytest_devmem.profiler.advice.finding import Advice, Review
-from pytest_devmem.profiler.floor import Floor, packed_size
+from pytest_devmem.profiler.floor import Floor, floor
 from pytest_devmem.profiler.metrics import OpMetricsDb
 from pytest_devmem.profiler.placement import Plan, plan
 from pytest_devmem.profiler.programs import Programs
@@ -133,7 +133,7 @@ class Profile:
         trace = self.trace(device)
         with no_collection():
             intervals = [(buffer.start, buffer.end, buffer.size) for buffer in trace.buffers]
-            return Floor(trace.peak, packed_size(intervals), self._reserved.get(trace.device))
+            return floor(intervals, self._reserved.get(trace.device))
 
     def _unsure(self) -> bool:
         return self.measurement.doubt is not None and not self.measurement.trusted

@@ -156,7 +156,7 @@ class Recording:
         ]
         ops += [
             TimedOp(self.region_metrics[number], thread, start - self.start, end - self.start)
-            for number, thread, start, end in self.regions.spans
+            for number, thread, start, end in self.regions.visits
             if start >= self.start
         ]
         return sorted(ops, key=lambda op: (op.start, -op.end))

@@ -9,7 +9,7 @@ from typing import NamedTuple, final
 from pytest_devmem import _native
 from pytest_devmem.model.locations import Location
 
-_MAX_SPANS = 100_000
+_MAX_VISITS = 100_000
 
 
 class Region(NamedTuple):
@@ -17,7 +17,7 @@ class Region(NamedTuple):
     name: str
 
 
-class Span(NamedTuple):
+class Visit(NamedTuple):
     region: int
     thread: int
     start: int
@@ -39,16 +39,16 @@ class RegionLog:
 
     def __init__(self) -> None:
         self.totals: dict[int, RegionTotals] = {}
-        self.spans: list[Span] = []
+        self.visits: list[Visit] = []
 
-    def add(self, span: Span, location: Location, peak: int) -> None:
-        totals = self.totals.setdefault(span.region, RegionTotals(location))
+    def add(self, visit: Visit, location: Location, peak: int) -> None:
+        totals = self.totals.setdefault(visit.region, RegionTotals(location))
         totals.occurrences += 1
-        totals.time += span.end - span.start
-        totals.min_time = min(totals.min_time, span.end - span.start)
+        totals.time += visit.end - visit.start
+        totals.min_time = min(totals.min_time, visit.end - visit.start)
         totals.peak = max(totals.peak, peak)
-        if len(self.spans) < _MAX_SPANS:
-            self.spans.append(span)
+        if len(self.visits) < _MAX_VISITS:
+            self.visits.append(visit)
 
 
 regions = [Region(0, "")]  # by id; 0 is outside any
@@ -72,10 +72,10 @@ def region(name: str, location: Location) -> Iterator[None]:
     try:
         yield
     finally:
-        span = Span(number, _native.thread_number(), start, _native.now_ns())
+        visit = Visit(number, _native.thread_number(), start, _native.now_ns())
         _native.exchange_region(parent)
         if window:
             peak = max((usage.peak.bytes for usage in window.close()), default=0)
             with _lock:
                 for log in logs:
-                    log.add(span, location, peak)
+                    log.add(visit, location, peak)

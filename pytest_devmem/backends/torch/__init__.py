@@ -15,7 +15,15 @@ from pytest_devmem.measure.sites import add_source, package_folder
 from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
 
-_BUDGET_KINDS = ("max_peak", "max_leak", "max_allocations", "max_transfer", "no_growth", "op")
+_BUDGET_KINDS = (
+    "max_peak",
+    "max_leak",
+    "max_allocations",
+    "max_transfer",
+    "no_growth",
+    "scaling",
+    "op",
+)
 
 
 @final

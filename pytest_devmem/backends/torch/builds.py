@@ -8,8 +8,6 @@ from pytest_devmem.measure.imports import version_source
 _OLDEST, _NEWEST = "2.11", "2.14"
 CUDA_MAJORS = (12, 13)
 
-fakes_used = False
-
 
 @functools.cache
 def _field(name: str) -> str | None:

@@ -33,7 +33,9 @@ tensors_seen = 0  # how many operands and results of ops have been described so 
 def _kind(dtype: Any) -> str:
     if dtype.is_floating_point:
         return "E" if dtype is torch.bfloat16 else "f"
-    return "c" if dtype.is_complex else "b" if dtype is torch.bool else "iu"[not dtype.is_signed]
+    if dtype.is_complex:
+        return "c"
+    return "b" if dtype is torch.bool else "i" if dtype.is_signed else "u"
 
 
 @never_compiled

@@ -29,7 +29,7 @@ def storage_address(candidate: Any) -> int:
     """Where a tensor's block starts. It is 0 for a tensor without plain data, and for all else."""
     if not issubclass(type(candidate), torch.Tensor):
         return 0
-    # A subclass that dispatches for itself, such as a fake or a sharded tensor, owns no block.
+    # A subclass that dispatches for itself, such as a sharded tensor, owns no block.
     if type(candidate).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return 0
     with torch._C.DisableTorchFunction():

@@ -71,7 +71,9 @@ def kept(op: str, other: Other) -> Kinds:
         kinds = "ifc"
     else:
         kinds = "fc" if op in ("divide", "power") else "f"
-    return frozenset(kinds + "x" * bool(kinds and _refuses_times_and_strings(op, other)))
+    if kinds and _refuses_times_and_strings(op, other):
+        kinds += "x"
+    return frozenset(kinds)
 
 
 def result(op: str, kinds: Kinds, other: Other) -> Kinds:
@@ -88,4 +90,6 @@ def result(op: str, kinds: Kinds, other: Other) -> Kinds:
         return kinds - {"b", "i"} | {"f"}
     if op == "absolute":
         return kinds - {"c"} | {"f"}
-    return kinds - set("b" * (other in (Other.SMALL_INT, Other.INT))) | {"i", "f"}
+    if other in (Other.SMALL_INT, Other.INT):
+        kinds -= {"b"}
+    return kinds | {"i", "f"}

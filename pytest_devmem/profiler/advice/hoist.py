@@ -66,7 +66,8 @@ def hoist(flows: Flows, buffer: Buffer, moment: Moment) -> Iterator[Proposal]:
     edits: tuple[Edit, ...]
     if is_early:
         how = f"`{build}` before line {loop.lineno}"
-        rest = rest or ["pass"] * (len(loop.body) == 1)
+        if not rest and len(loop.body) == 1:
+            rest = ["pass"]
         edits = source.insert(loop.lineno, loop, build), source.replace(statement, rest)
     else:
         how = f"`{name} = None` before line {loop.lineno}, and `if {name} is None: {build}` here"

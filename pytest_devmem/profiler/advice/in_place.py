@@ -156,13 +156,15 @@ def _tests(program: Program, flow: Flow, chain: _Chain, name: str) -> list[str]:
             other = flow.values[link.other]
             second = relation(array, other, link.other)
             keeps_layout &= other.leaves_layout_of(array)
-            unknown = ["dtype"] * (second is Other.UNKNOWN)
-            unknown += ["shape"] * (not other.broadcasts_to(array))
+            unknown = ["dtype"] if second is Other.UNKNOWN else []
+            if not other.broadcasts_to(array):
+                unknown.append("shape")
             # The test must hold in this run, or the gain would not be had.
             matched = all(op.inputs == (op.output, op.output) for op in ops)
             whole = sliced(link.other) or link.other
             if unknown and matched and flow.is_inert(link.other) and isinstance(whole, ast.Name):
-                tests += [f"type({whole.id}) is type({name})"] * (other.form is not Form.NEW)
+                if other.form is not Form.NEW:
+                    tests.append(f"type({whole.id}) is type({name})")
                 tests += [f"{ast.unparse(link.other)}.{each} == {name}.{each}" for each in unknown]
                 second, unknown = Other.SAME_DTYPE, []
             if unknown:
@@ -176,7 +178,9 @@ def _tests(program: Program, flow: Flow, chain: _Chain, name: str) -> list[str]:
                 raise Obstacle(f"{link.ufunc} keeps {dtype}, but would not keep every dtype")
             kinds = _FLOATS
             tests.insert(0, f"{name}.dtype.kind == 'f'")
-    return [*dict.fromkeys(tests), *[f"{name}.flags.c_contiguous"] * (not keeps_layout)]
+    if not keeps_layout:
+        tests.append(f"{name}.flags.c_contiguous")
+    return list(dict.fromkeys(tests))
 
 
 def _rewritten(program: Program, flow: Flow, link: _Link, name: str) -> str:

@@ -62,13 +62,12 @@ def test_a_backend_reports_from_records_and_says_what_it_cannot_see(run, pyteste
         @pytest.mark.max_peak(300, at_least=300)
         def test_passed_exact(): zeros(100), zeros(200)
         @pytest.mark.max_peak(299, "GPU:0")
-        def test_failed_over(): zeros(300)
+        def test_failed_over(): zeros(300)  # says: exceeds max_peak
         @pytest.mark.max_leak(999)
-        def test_failed_unseen(): zeros(1)
+        def test_failed_unseen(): zeros(1)  # says: unmeasured: mylib does not log frees
     """)
     result.assert_named_outcomes()
     assert "300 B  100%  1 block  test_it.py:6  def zeros" in result.messages["test_failed_over"]
-    assert "unmeasured: mylib does not log frees" in result.messages["test_failed_unseen"]
 
 
 @pytest.mark.parametrize("fault", ["1 / 0", "lambda: 1 / 0", "lambda: [External('GPU', 1, 1, 1)]"])
@@ -76,12 +75,11 @@ def test_a_faulty_watch_fails_budgets_and_no_other_test(run, pytester, fault):
     pytester.makepyfile(mylib=LIBRARY, conftest=RECORDS.replace("return report", f"return {fault}"))
     source = """
         @pytest.mark.max_peak(99)
-        def test_failed_budget(): pass
+        def test_failed_budget(): pass  # says: the mylib backend failed
         def test_passed_plain(): pass
     """
     result = run(source, "--devmem-report")
     result.assert_named_outcomes()
-    assert "the mylib backend failed" in result.messages["test_failed_budget"]
 
 
 def test_a_watch_that_returns_nothing_leaves_its_device_unmeasured(run, pytester):
@@ -90,7 +88,6 @@ def test_a_watch_that_returns_nothing_leaves_its_device_unmeasured(run, pytester
     result = run("""
         import mylib
         @pytest.mark.max_peak(300, "GPU:0")
-        def test_failed_unseen(): mylib.LOG.append((__file__, 6, 1000))
+        def test_failed_unseen(): mylib.LOG.append((__file__, 6, 1000))  # says: the mylib backend failed
     """)
     result.assert_named_outcomes()
-    assert "unmeasured" in result.messages["test_failed_unseen"]

@@ -214,7 +214,7 @@ def test_a_marker_changes_no_outcome(run):
             free_all_blocks()
             cp.cuda.runtime.free(cp.cuda.runtime.malloc(10 * GiB))
 
-        def test_failed_no_room_while_the_pool_keeps_it(_):
+        def test_failed_no_room_while_the_pool_keeps_it(_):  # says: cudaErrorMemoryAllocation
             cp.empty(10 * GiB, "u1")
             cp.cuda.runtime.malloc(10 * GiB)
 
@@ -235,7 +235,7 @@ def test_a_marker_changes_no_outcome(run):
             x * 2 + 1
             capture(stream, x)
 
-        def test_failed_capture_with_no_warm_up(_, stream):
+        def test_failed_capture_with_no_warm_up(_, stream):  # says: StreamCaptureInvalidated
             capture(stream, cp.ones(8, "f4"))
         """
     result = run(source, "--devmem-gpu-memory=16GiB", cupy=True)

@@ -16,8 +16,9 @@ def test_cpu_work_is_judged_and_gpu_work_is_skipped(run_inner, pytester):
     pytester.makepyfile(
         test_on_import="import torch\nX = torch.ones(2).cuda()\ndef test_never_run(): pass"
     )
-    result = run_inner("other_builds", "--devmem-gpus=2")
+    result = run_inner("other_builds", "--devmem-gpus=2", "-rs")
     assert result.outcomes.pop("test_on_import") == "skipped"
+    assert "test_on_import.py:1: dry run: PyTorch was asked for a GPU" in result.out
     result.assert_named_outcomes()
 
 

@@ -6,12 +6,12 @@ SOURCE = """
     kept = []
 
     @pytest.mark.max_peak(MiB, op="add")
-    def test_failed_op_on_the_host(): np.ones(8) + 1
+    def test_failed_op_on_the_host(): np.ones(8) + 1  # says: is unmeasured: op hooks are turned off
 
     @pytest.mark.max_peak(MiB, op="add")
-    def test_failed_op_that_allocates_nothing(): pass
+    def test_failed_op_that_allocates_nothing(): pass  # says: is unmeasured: op hooks are turned off
 
-    def test_failed_op_in_a_block(devmem):
+    def test_failed_op_in_a_block(devmem):  # says: is unmeasured: op hooks are turned off
         with devmem.max_peak(MiB, at_least=1, op="add"):
             cp.ones(8) + 1
 
@@ -21,16 +21,16 @@ SOURCE = """
         cp.ones(MiB, "u1") + 1
 
     @pytest.mark.max_allocations(1)
-    def test_failed_allocations(): cp.ones(8) + 1
+    def test_failed_allocations(): cp.ones(8) + 1  # says: max_allocations
 
     @pytest.mark.max_transfer(MiB - 1)
-    def test_failed_transfer(): cp.asarray(np.ones(MiB, "u1"))
+    def test_failed_transfer(): cp.asarray(np.ones(MiB, "u1"))  # says: exceeds max_transfer
 
     @pytest.mark.max_leak(0)
-    def test_failed_leak(): kept.append(cp.empty(8))
+    def test_failed_leak(): kept.append(cp.empty(8))  # says: exceeds max_leak
 
     @pytest.mark.max_peak(GiB)
-    def test_skipped_read():
+    def test_skipped_read():  # says: device values were read
         if cp.ones(8).sum() > 0:
             cp.empty(2 * GiB, "u1")
 
@@ -52,6 +52,5 @@ def test_budgets(run):
 
 
 @pytest.mark.parametrize("flag", ["--devmem-advise", "--devmem-profile=traces"])
-def test_flags_that_need_ops_are_refused(pytester, flag):
-    with pytest.raises(pytest.UsageError, match=f"{flag.partition('=')[0]} needs op hooks"):
-        pytester.parseconfig("--no-devmem-op-hooks", flag)
+def test_flags_that_need_ops_are_refused(refused, flag):
+    assert f"{flag.partition('=')[0]} needs op hooks" in refused("--no-devmem-op-hooks", flag)

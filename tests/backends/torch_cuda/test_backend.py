@@ -19,7 +19,7 @@ def test_importing_pytorch_inside_the_test(run):
     source = """
         @pytest.mark.parametrize("turn", [1, 2])
         @pytest.mark.max_peak("100 MiB")
-        def test_failed_late(turn):
+        def test_failed_late(turn):  # says: peak 4.00 GiB exceeds
             pytest.importorskip("torch").empty(GiB, device="cuda")
     """
     result = run(source, "--devmem-dry-run")
@@ -38,7 +38,7 @@ def test_other_allocators_are_unmeasured(run, monkeypatch, variable, value, reas
     monkeypatch.setenv(variable, value)
     source = """
         @pytest.mark.max_peak("1 GiB")
-        def test_failed_budget(): pytest.importorskip("torch").empty(9, device="cuda")
+        def test_failed_budget(): pytest.importorskip("torch").empty(9, device="cuda")  # says: is unmeasured: PyTorch's
 
         def test_passed_no_budget(): pytest.importorskip("torch").empty(9, device="cuda")
     """
@@ -57,7 +57,7 @@ def test_a_pluggable_allocator_is_unmeasured(run):
         torch._C._cuda_changeCurrentAllocator(torch._C._cuda_customAllocator(*addresses))
 
         @pytest.mark.max_peak("1 GiB")
-        def test_failed_budget(): torch.empty(9, device="cuda")
+        def test_failed_budget(): torch.empty(9, device="cuda")  # says: pluggable allocator cannot be observed
 
         def test_passed_no_budget(devmem):
             with devmem.profile():

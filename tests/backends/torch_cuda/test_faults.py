@@ -41,7 +41,7 @@ def test_a_fault_changes_no_tests_end(run, pytester):
             torch.ones(9, device="cuda")
             card["free"] -= 6 * MiB
 
-        def test_failed_with_its_own_message():
+        def test_failed_with_its_own_message():  # says: its own message
             card["status"] = 700
             with pytest.raises(RuntimeError, match="illegal memory access"):
                 torch.cuda.mem_get_info()
@@ -51,7 +51,7 @@ def test_a_fault_changes_no_tests_end(run, pytester):
         def test_passed_on_the_host():
             torch.ones(9)
 
-        def test_failed_with_cudas_error():
+        def test_failed_with_cudas_error():  # says: illegal memory access
             torch.cuda.synchronize()
     """
     result = run(source, "-p", "faulty_card", "--devmem-report", "--devmem-json=report.json")

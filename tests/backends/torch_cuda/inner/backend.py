@@ -86,7 +86,7 @@ def test_passed_a_block_that_only_frees(devmem):
 
 
 @pytest.mark.max_peak("1 MiB")
-def test_failed_thread():
+def test_failed_thread():  # says: exceeds max_peak
     thread = threading.Thread(target=floats, args=[2 * MiB])
     thread.start(), thread.join()
 
@@ -184,7 +184,7 @@ def test_passed_transfers(devmem):
 
 
 @pytest.mark.max_transfer(100)
-def test_failed_download():
+def test_failed_download():  # says: exceeds max_transfer
     floats(MiB).cpu()
 
 
@@ -198,7 +198,7 @@ def test_passed_profile(devmem):
 
 
 @pytest.mark.max_leak(0)
-def test_failed_leak():
+def test_failed_leak():  # says: exceeds max_leak
     KEPT.append(floats(MiB)[9:])
 
 

@@ -126,10 +126,10 @@ def test_passed_nothing_to_tell(devmem):
 
 
 @pytest.mark.max_peak("1 MiB")
-def test_failed_product():
+def test_failed_product():  # says: exceeds max_peak
     torch.ones(64, 64, device="cuda") @ torch.ones(64, 64, device="cuda")
 
 
 @pytest.mark.max_peak("50 MiB")
-def test_failed_training():
+def test_failed_training():  # says: exceeds max_peak
     train()

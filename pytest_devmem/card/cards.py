@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Card(NamedTuple):
+    """A model of GPU, as its data sheet describes it."""
+
     name: str
     memory: int  # as nvidia-smi shows it; the CUDA context's own share is not taken off
     multiprocessors: int
@@ -13,14 +15,29 @@ class Card(NamedTuple):
 
     @property
     def threads_per_multiprocessor(self) -> int:
+        """How many threads can be resident on one multiprocessor."""
         return {(7, 5): 1024, (8, 6): 1536, (8, 9): 1536}.get(self.capability, 2048)
 
     @property
     def blocks_per_multiprocessor(self) -> int:
+        """How many blocks can be resident on one multiprocessor."""
         return {(7, 5): 16, (8, 6): 16, (8, 9): 24}.get(self.capability, 32)
+
+    def resident_blocks(self, threads: int, shared_bytes: int) -> int:
+        """How many such blocks fit one multiprocessor, if they use few enough registers."""
+        room = self.attributes()["MaxSharedMemoryPerMultiprocessor"]
+        by_threads = self.threads_per_multiprocessor // max(threads, 1)
+        return min(self.blocks_per_multiprocessor, by_threads, room // max(shared_bytes, 1))
 
     def attributes(self) -> dict[str, int]:
         """By their cudaDevAttr names. Asking for any other is not simulated."""
+        return {name: value for name, (_, value) in self._numbers_and_values().items()}
+
+    def numbered_attributes(self) -> dict[int, int]:
+        """The same, by their numbers."""
+        return dict(self._numbers_and_values().values())
+
+    def _numbers_and_values(self) -> dict[str, tuple[int, int]]:
         shared, optin = {
             (7, 0): (96, 96),
             (7, 5): (64, 64),
@@ -28,35 +45,40 @@ class Card(NamedTuple):
             (9, 0): (228, 227),
         }.get(self.capability, (100, 99))
         return {
-            "ComputeCapabilityMajor": self.capability[0],
-            "ComputeCapabilityMinor": self.capability[1],
-            "MultiProcessorCount": self.multiprocessors,
-            "MaxThreadsPerMultiProcessor": self.threads_per_multiprocessor,
-            "MaxBlocksPerMultiprocessor": self.blocks_per_multiprocessor,
-            "MaxSharedMemoryPerMultiprocessor": shared << 10,
-            "MaxSharedMemoryPerBlockOptin": optin << 10,
-            "MaxSharedMemoryPerBlock": 48 << 10,
-            "TotalConstantMemory": 64 << 10,
-            "MaxRegistersPerBlock": 65536,
-            "MaxRegistersPerMultiprocessor": 65536,
-            "MaxThreadsPerBlock": 1024,
-            "MaxBlockDimX": 1024,
-            "MaxBlockDimY": 1024,
-            "MaxBlockDimZ": 64,
-            "MaxGridDimX": 2**31 - 1,
-            "MaxGridDimY": 65535,
-            "MaxGridDimZ": 65535,
-            "WarpSize": 32,
-            "TextureAlignment": 512,
-            "Integrated": 0,
-            "PageableMemoryAccess": 0,
-            "CanMapHostMemory": 1,
-            "ConcurrentKernels": 1,
-            "ConcurrentManagedAccess": 1,
-            "CooperativeLaunch": 1,
-            "ManagedMemory": 1,
-            "MemoryPoolsSupported": 1,
-            "UnifiedAddressing": 1,
+            "ComputeCapabilityMajor": (75, self.capability[0]),
+            "ComputeCapabilityMinor": (76, self.capability[1]),
+            "MultiProcessorCount": (16, self.multiprocessors),
+            "MaxThreadsPerMultiProcessor": (39, self.threads_per_multiprocessor),
+            "MaxBlocksPerMultiprocessor": (106, self.blocks_per_multiprocessor),
+            "MaxSharedMemoryPerMultiprocessor": (81, shared << 10),
+            "MaxSharedMemoryPerBlockOptin": (97, optin << 10),
+            "MaxSharedMemoryPerBlock": (8, 48 << 10),
+            "TotalConstantMemory": (9, 64 << 10),
+            "MaxRegistersPerBlock": (12, 65536),
+            "MaxRegistersPerMultiprocessor": (82, 65536),
+            "MaxThreadsPerBlock": (1, 1024),
+            "MaxBlockDimX": (2, 1024),
+            "MaxBlockDimY": (3, 1024),
+            "MaxBlockDimZ": (4, 64),
+            "MaxGridDimX": (5, 2**31 - 1),
+            "MaxGridDimY": (6, 65535),
+            "MaxGridDimZ": (7, 65535),
+            "WarpSize": (10, 32),
+            "TextureAlignment": (14, 512),
+            "Integrated": (18, 0),
+            "PageableMemoryAccess": (88, 0),
+            "CanMapHostMemory": (19, 1),
+            "ConcurrentKernels": (31, 1),
+            "ConcurrentManagedAccess": (89, 1),
+            "CooperativeLaunch": (95, 1),
+            "ManagedMemory": (83, 1),
+            "MemoryPoolsSupported": (115, 1),
+            "UnifiedAddressing": (41, 1),
+            "StreamPrioritiesSupported": (78, 1),
+            "HostRegisterSupported": (99, 1),
+            "ClusterLaunch": (120, int(self.capability >= (9, 0))),
+            "ReservedSharedMemoryPerBlock": (111, 1024 if self.capability >= (8, 0) else 0),
+            "L2CacheSize": (38, self.l2_cache),
         }
 
 
@@ -76,6 +98,8 @@ CARDS = {
 
 
 def find_card(name: str) -> Card:
+    """The card of that name, in any case and spacing. Raises ValueError with the choices."""
+
     def plain(text: str) -> str:
         return re.sub(r"nvidia|[\s_-]", "", text.lower())
 

@@ -50,6 +50,7 @@ def _watched(query: Callable[..., tuple[int, int]]) -> Callable[..., tuple[int, 
 
 
 def watch_cupy() -> None:
+    """Wraps `memGetInfo` and `Device.mem_info` of an imported CuPy."""
     cupy: Any = sys.modules["cupy"]
     api: Any = sys.modules["cupy_backends.cuda.api.runtime"]
     api.memGetInfo = cupy.cuda.runtime.memGetInfo = _watched(api.memGetInfo)
@@ -62,6 +63,7 @@ def watch_cupy() -> None:
 
 
 def watch_torch() -> None:
+    """Wraps each of PyTorch's entry points as its package is imported."""
     for package, name in _OF_TORCH.items():
         when_imported(package, functools.partial(_watch_function, package, name))
 

@@ -117,6 +117,7 @@ class ImportReads:
         builtins.__import__, bootstrap._gcd_import = import_statement, import_function
 
     def stop_watching(self) -> None:
+        """Puts Python's own import functions back."""
         if self._originals:
             builtins.__import__, importlib._bootstrap._gcd_import = self._originals  # type: ignore[attr-defined]
             self._originals = None

@@ -14,12 +14,24 @@ from pytest_devmem.model.locations import Location
 
 # No host address is this high, so an address alone tells which side it is on.
 TORCH_ADDRESSES = range(1 << 59, 1 << 60)  # The native card hands these out.
-_DEVICE_BASE, _DEVICE_END = TORCH_ADDRESSES.stop, (1 << 63) - (1 << 56)
+_DEVICE_BASE, _DEVICE_END = TORCH_ADDRESSES.stop, 1 << 63
 MEMORY_TYPES = {"pinned": 1, "device": 2, "async": 2, "module": 2, "managed": 3}  # CUDA's numbers
 NO_RESERVE = 0x4000
 
 
-class Range(NamedTuple):
+class ByteRange(NamedTuple):
+    """Adjacent bytes, in device or host memory."""
+
+    address: int
+    size: int
+
+    @property
+    def end(self) -> int:
+        """The first address past the range."""
+        return self.address + self.size
+
+
+class Allocation(NamedTuple):
     """One allocation of the driver's. CuPy's pools divide it into blocks."""
 
     start: int
@@ -30,27 +42,31 @@ class Range(NamedTuple):
     where: Location | None = None
 
 
-def _of_torch(row: _native.AllocationRow) -> Range:
+def _of_torch(row: _native.AllocationRow) -> Allocation:
     kind = "device" if row.start in TORCH_ADDRESSES else "pinned"
-    return Range(row.start, row.size, row.device, kind)
+    return Allocation(row.start, row.size, row.device, kind)
 
 
 class Memory:
     """Hands out device addresses that have no memory behind them.
 
     PyTorch gets its own from `shared`, which also keeps the count of what both libraries use.
+    An engine's subclass places allocations in an `arena`, whose addresses are real.
     """
 
-    def __init__(self, gpus: int, capacity: int | None) -> None:
-        self.shared = _native.SharedCard(gpus, capacity)
-        self._ranges: dict[int, Range] = {}
+    arena = range(0)
+
+    def __init__(self, shared: _native.SharedCard) -> None:
+        self.shared = shared
+        self._ranges: dict[int, Allocation] = {}
         self._starts: list[int] = []
         self._managed: set[int] = set()
+        self._abandoned: set[int] = set()  # managed allocations that hold no values
         self._lock = threading.RLock()  # the collector may free inside an allocation
 
-    def allocate(self, size: int, device: int, kind: str = "device") -> int | None:
-        """None when the card is full."""
-        size = -(-size // 512) * 512
+    def allocate(self, size: int, kind: str = "device") -> int | None:
+        """Device memory on the current device. None when the card is full."""
+        size, device = -(-size // 512) * 512, _native.simulated_device()
         with self._lock:
             if size >= _DEVICE_END or not self.shared.charge(device, size):
                 return None
@@ -58,7 +74,15 @@ class Memory:
             if address is None:
                 self.shared.refund(device, size)
                 return None
-            return self._add(Range(address, size, device, kind))
+            return self._add(Allocation(address, size, device, kind))
+
+    def allocate_variables(self, size: int) -> int:
+        """Memory for a module's variables, which does not count towards the card's capacity."""
+        with self._lock:
+            address = self._place(size)
+            if address is None or (self.arena and address not in self.arena):
+                raise MemoryError(f"no room for {size} bytes of a module's variables")
+            return self._add(Allocation(address, size, _native.simulated_device(), "module"))
 
     def _place(self, size: int) -> int | None:
         """Finds the address for a new allocation."""
@@ -66,7 +90,7 @@ class Memory:
         address = top + self._ranges[top].size + 512 if top >= _DEVICE_BASE else _DEVICE_BASE
         return address if address + size <= _DEVICE_END else None
 
-    def map(self, size: int, device: int, kind: str) -> int | None:
+    def map(self, size: int, kind: str) -> int | None:
         """Real pages, which cost nothing until the host touches them."""
         try:
             flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE
@@ -77,25 +101,31 @@ class Memory:
         with self._lock:
             if kind == "managed":
                 self._managed.add(address)
-            return self._add(Range(address, size, device, kind, mapping, here()))
+                if not self.arena:
+                    self._abandoned.add(address)
+            device = _native.simulated_device()
+            return self._add(Allocation(address, size, device, kind, mapping, here()))
 
-    def register(self, address: int, size: int, device: int) -> None:
+    def register(self, address: int, size: int) -> None:
+        """Makes some of the host's own memory count as pinned."""
         with self._lock:
-            self._add(Range(address, size, device, "pinned"))
+            self._add(Allocation(address, size, _native.simulated_device(), "pinned"))
 
-    def _add(self, entry: Range) -> int:
+    def _add(self, entry: Allocation) -> int:
         self._ranges[entry.start] = entry
         bisect.insort(self._starts, entry.start)
         self.shared.add(entry.start, entry.size, entry.device, MEMORY_TYPES[entry.kind])
         return entry.start
 
     def free(self, address: int) -> bool:
+        """False if no allocation starts at the address."""
         with self._lock:
             if address not in self._ranges:
                 return False
-            if address in self._managed:
+            if address in self._abandoned:
                 self._check_managed(address)
-                self._managed.discard(address)
+            self._managed.discard(address)
+            self._abandoned.discard(address)
             del self._starts[bisect.bisect_left(self._starts, address)]
             entry = self._ranges.pop(address)
             self.shared.remove(address)
@@ -103,26 +133,39 @@ class Memory:
                 self.shared.refund(entry.device, entry.size)
             return True
 
-    def find(self, address: int) -> Range | None:
+    def find(self, address: int) -> Allocation | None:
         """The allocation that holds an address, whichever library made it."""
         row = self.shared.find(address) if 0 <= address < 1 << 64 else None
         return (self._ranges.get(row.start) or _of_torch(row)) if row else None
 
     def on_device(self, address: int) -> bool:
-        if address >= TORCH_ADDRESSES.start or not self._managed:
-            return address >= TORCH_ADDRESSES.start
-        entry = self.find(address)
+        """Whether the address is in device or managed memory."""
+        if address >= TORCH_ADDRESSES.start or address in self.arena:
+            return True
+        entry = self.find(address) if self._managed else None
         return entry is not None and entry.kind == "managed"
 
-    def allocations(self) -> list[Range]:
+    def holds_values(self, entry: Allocation) -> bool:
+        """Whether work may touch the allocation's memory."""
+        if entry.kind in ("managed", "pinned"):
+            return entry.start not in self._abandoned
+        return entry.start in self.arena
+
+    def allocations(self) -> list[Allocation]:
+        """All that CuPy has allocated, and PyTorch's device memory."""
         return [*self._ranges.values(), *map(_of_torch, self.shared.placed())]
 
-    def async_bytes(self, device: int) -> int:
-        return sum(e.size for e in self.allocations() if e.kind == "async" and e.device == device)
+    def abandon(self, entry: Allocation) -> None:
+        """Empties a managed allocation for good, so that any use of it by the host shows."""
+        with self._lock:
+            if entry.mapping is not None and entry.start not in self._abandoned:
+                entry.mapping.madvise(mmap.MADV_DONTNEED)
+                self._abandoned.add(entry.start)
 
     def poll(self) -> None:
+        """Adds a doubt if the host has used managed memory that holds no values."""
         with self._lock:
-            for address in list(self._managed):
+            for address in list(self._abandoned):
                 self._check_managed(address)
 
     def _check_managed(self, address: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pytest_devmem import _native
 from pytest_devmem.card import doubts
+from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.judge import guesses
 from pytest_devmem.measure import cuda_errors, refusals
 from pytest_devmem.measure.window import guess_of
@@ -14,16 +15,16 @@ _ROUNDING = 32 << 20  # A pool may ask the card for this much more than the requ
 _HAS_A_FALLBACK = "cuDNN convolution"  # PyTorch goes on to an engine that needs no workspace.
 
 
-def watch(card: _native.SharedCard, capacity: int | None, total: int) -> None:
-    """`total` is the memory that each card reports, even if it has no `capacity`."""
+def watch(card: SimulatedCard) -> None:
+    """From now on, judges each request that an allocator refuses."""
 
     def refused(request: _native.GuessRow, library: str) -> None:
         if _native.name_text(request.name) == _HAS_A_FALLBACK:
             return
         gpu = _native.simulated_device()
-        limits = [size for size in (capacity, _LIMITS[library](gpu, total)) if size]
+        limits = [size for size in (card.capacity, _LIMITS[library](gpu, card.total)) if size]
         # With room to spare, the refusal is the allocator's own affair.
-        if limits and card.used(gpu) + request.size.bytes + _ROUNDING > min(limits):
+        if limits and card.shared.used(gpu) + request.size.bytes + _ROUNDING > min(limits):
             _judge(request, gpu, min(limits))
 
     refusals.listen(refused)

@@ -1,55 +1,63 @@
-"""What a read of device memory yields, whichever library makes it."""
+"""What a library's adapter needs to answer a read of device values by the host."""
 
-import ctypes
-import mmap
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Protocol
 
-from pytest_devmem.card import doubts
-from pytest_devmem.card.contents import Contents
-from pytest_devmem.card.frames import explaining_a_failure
-from pytest_devmem.card.memory import Memory
-
-
-class Reads:
-    """The card's memory, and what is known of its contents. CuPy and PyTorch share one."""
-
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
-        self.contents = Contents()
-
-    def lend(self, address: int) -> None:
-        """A tensor now shares this block. PyTorch's kernels do not say what they write."""
-        self.contents.lend(address)
-
-    def unknown(self, source: int = 0, *, patience: int | None = None) -> None:
-        """The host is about to see a value that no kernel has computed."""
-        __tracebackhide__ = True
-        if not explaining_a_failure():
-            doubts.read_unknown(self._cause_of_doubt(source), patience=patience)
-
-    def _cause_of_doubt(self, source: int) -> str | None:
-        """Why the values are unknown, if that needs more than a dry run's usual words."""
-        return None
+from pytest_devmem.card.memory import ByteRange
+from pytest_devmem.measure import scope
+from pytest_devmem.measure.sites import here
+from pytest_devmem.model.caveats import Assumption
 
 
-def zero(address: int, size: int) -> None:
-    """Writing zeros to a 64 GiB download would take all the machine's memory."""
-    page = 1 << 16
-    start, end = -(-address // page) * page, (address + size) // page * page
-    if size > 1 << 20 and _is_private(start, end):
-        pages = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
-        if not ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED):
-            ctypes.memset(address, 0, start - address)
-            ctypes.memset(end, 0, address + size - end)
-            return
-    ctypes.memset(address, 0, size)
+class Reader(Protocol):
+    """A copy knows no type and no purpose. The library that makes it may know both."""
+
+    def answer(self, read: ByteRange) -> bytes:
+        """The first bytes to give for unknown values, of which the rest are zeros.
+
+        If it has no answer that is safe, it reports the read with `Values.read_unknown`.
+        """
+
+    def received(self, written: ByteRange) -> None:
+        """The host has been given computed values here."""
 
 
-def _is_private(start: int, end: int) -> bool:
-    """Only anonymous private pages read as zeros once they are dropped."""
-    with open("/proc/self/maps", encoding="utf-8", errors="replace") as maps:
-        for line in maps:
-            span, permissions, _, _, inode = line.split()[:5]
-            low, high = (int(part, 16) for part in span.split("-"))
-            if low < end and start < high and (permissions[3] != "p" or inode != "0"):
-                return False
-    return True
+def take_assumed(dtype: str, encode: Callable[[Any], bytes | None]) -> bytes:
+    """Spends the next answer of `assume_values`. `encode` gives None if that does not fit."""
+    __tracebackhide__ = True
+    current = scope.current()
+    value = current.assumed.pop(0)
+    if (data := encode(value)) is None:
+        raise ValueError(f"assume_values: {value!r} does not fit this read of {dtype}")
+    current.assumptions.append(Assumption(repr(value), here()))
+    return data
+
+
+def reading_frame() -> FrameType | None:
+    """The innermost running frame that is not one of ours."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("pytest_devmem."):
+        frame = frame.f_back
+    return frame
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of a running frame's local variables."""
+    variables = dict(frame.f_locals)
+    if sys.version_info < (3, 13):
+        frame.f_locals.clear()  # a snapshot, which would keep the arrays alive
+    return variables
+
+
+def explaining_a_failure() -> bool:
+    """A failed assert prints its arrays. That read must not turn the failure into a skip."""
+    frame = reading_frame()
+    for _ in range(30):
+        if frame is None:
+            break
+        if frame.f_globals.get("__name__") in ("_pytest._io.saferepr", "unittest.util"):
+            return True
+        frame = frame.f_back
+    return False

@@ -40,7 +40,7 @@ class Translation(NamedTuple):
 
     info: ModuleInfo
     code: bytes
-    refusal: str | None  # what the PTX uses that is not served; there is then no code
+    unserved: str | None  # what the PTX uses that is not served; there is then no code
 
 
 @final

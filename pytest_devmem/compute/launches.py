@@ -8,11 +8,14 @@ from typing import NamedTuple, final
 import numpy
 
 from pytest_devmem import _native
+from pytest_devmem.card.cupy.kernels import Request
 from pytest_devmem.card.doubts import not_simulated
-from pytest_devmem.compute.device import Span, view
+from pytest_devmem.card.memory import ByteRange
+from pytest_devmem.card.values import Values
+from pytest_devmem.compute.memory import MappedMemory
 from pytest_devmem.compute.modules import CardModule
-from pytest_devmem.compute.policy import Policy
 from pytest_devmem.compute.ptx.interface import KernelInfo
+from pytest_devmem.compute.views import view
 
 _WORD = 8
 _FEW_WORDS = 512  # These are quicker to look up one by one than to sort the allocations for.
@@ -23,24 +26,21 @@ class Launch(NamedTuple):
 
     module: CardModule
     kernel: KernelInfo
-    grid: tuple[int, int, int]
-    block: tuple[int, int, int]
-    shared_bytes: int
+    request: Request
     arguments: Sequence[bytes]
-    cooperative: bool
 
 
 class _Footprint(NamedTuple):
-    reads: list[Span]
-    writes: list[Span]
+    reads: list[ByteRange]
+    writes: list[ByteRange]
 
 
 @final
 class Launcher:
     """Computes a launch, or marks each block that it may write as unknown."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy, self._memory, self._values = policy, policy.memory, policy.values
+    def __init__(self, values: Values, memory: MappedMemory) -> None:
+        self._values, self._memory = values, memory
 
     def run(self, launch: Launch) -> None:
         """Raises KernelError if the kernel faults or never ends."""
@@ -49,7 +49,7 @@ class Launcher:
         footprint = self._footprint(launch, self._allocation)
         indirect = launch.kernel.loads_anywhere or launch.kernel.stores_anywhere
         may_reach_more = indirect and (
-            self._memory.largest_allocation() > self._policy.limit or self._memory.shared.placed()
+            self._memory.largest_allocation() > self._values.limit or self._memory.shared.placed()
         )
         settled = self._values.all_known and not may_reach_more
         if not (settled and self._allows(launch, footprint)):
@@ -57,33 +57,34 @@ class Launcher:
             if not self._allows(launch, footprint):
                 self._forget(launch, footprint)
                 return
-        if launch.cooperative and math.prod(launch.grid) > 1:
+        grid, block, shared_bytes, _, cooperative = launch.request
+        if cooperative and math.prod(grid) > 1:
             raise not_simulated("a cooperative launch of several blocks")
         try:
             kernel = launch.module.kernel(launch.kernel.name)
-            kernel.launch(launch.grid, launch.block, launch.shared_bytes, launch.arguments)
+            kernel.launch(grid, block, shared_bytes, launch.arguments)
         except BaseException:
             for span in self._blocks(launch).writes:
                 self._values.forget(span)
             raise
-        self._policy.note_written(footprint.writes)
+        self._values.note_written(footprint.writes)
 
     def _allows(self, launch: Launch, footprint: _Footprint) -> bool:
-        limit = self._policy.limit
-        return self._policy.allows(*footprint) and all(
+        limit = self._values.limit
+        return self._values.allows(*footprint) and all(
             _items_of_array(argument) <= limit for argument in launch.arguments
         )
 
     def _forget(self, launch: Launch, footprint: _Footprint) -> None:
-        if launch.kernel.stores_anywhere and not all(map(self._policy.readable, footprint.reads)):
+        if launch.kernel.stores_anywhere and not all(map(self._values.readable, footprint.reads)):
             self._values.forget_everything()  # its pointers may lie in what is unknown
-        self._policy.leave_out(footprint.writes)
+        self._values.leave_out(footprint.writes)
 
-    def _footprint(self, launch: Launch, span_at: Callable[[int], Span]) -> _Footprint:
+    def _footprint(self, launch: Launch, span_at: Callable[[int], ByteRange]) -> _Footprint:
         """The spans that the kernel's arguments point into, and its module's variables."""
         kernel, arguments = launch.kernel, launch.arguments
 
-        def spans(places: Iterable[tuple[int, int]], anywhere: bool) -> list[Span]:
+        def spans(places: Iterable[tuple[int, int]], anywhere: bool) -> list[ByteRange]:
             if anywhere:
                 addresses = {word for argument in arguments for word in _words(argument)}
             else:
@@ -98,9 +99,9 @@ class Launcher:
                 writes.append(variables)
         return _Footprint(reads, writes)
 
-    def _allocation(self, address: int) -> Span:
+    def _allocation(self, address: int) -> ByteRange:
         entry = self._memory.find(address)
-        return Span(entry.start, entry.size) if entry else Span(address, 0)
+        return ByteRange(entry.start, entry.size) if entry else ByteRange(address, 0)
 
     def _blocks(self, launch: Launch) -> _Footprint:
         """The footprint by blocks, with those that the kernel can reach through stored pointers."""
@@ -116,17 +117,17 @@ class Launcher:
             reads = list(tables.union(reads))
         return _Footprint(reads, reads if launch.kernel.stores_anywhere else writes)
 
-    def _only_written(self, launch: Launch) -> set[Span]:
+    def _only_written(self, launch: Launch) -> set[ByteRange]:
         """The blocks that the kernel is seen to write through its arguments, and never to read."""
 
-        def blocks(places: Iterable[tuple[int, int]]) -> set[Span]:
+        def blocks(places: Iterable[tuple[int, int]]) -> set[ByteRange]:
             return {self._values.block(_word(launch.arguments[i], at)) for i, at in places}
 
         return blocks(launch.kernel.stores_through) - blocks(launch.kernel.loads_through)
 
-    def _pointed_to_from(self, table: Span) -> list[Span]:
+    def _pointed_to_from(self, table: ByteRange) -> list[ByteRange]:
         """The blocks that any word in a block, but for its padding, could be the address of."""
-        if not self._policy.readable(table):
+        if not self._values.readable(table):
             return []
         with _native.Untracked():
             array = _native.gpu_array_at(table.address)
@@ -137,7 +138,7 @@ class Launcher:
                 edges = numpy.array(spans, numpy.uint64).ravel()
                 words = words[numpy.searchsorted(edges, words, side="right") % 2 == 1]
             addresses = numpy.unique(words).tolist()
-        blocks: list[Span] = []
+        blocks: list[ByteRange] = []
         for address in addresses:
             if not blocks or address >= blocks[-1].end:
                 blocks.append(self._values.block(address))

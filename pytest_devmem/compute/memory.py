@@ -6,7 +6,8 @@ import ctypes
 import mmap
 from typing import final
 
-from pytest_devmem.card.memory import NO_RESERVE, Memory, Range
+from pytest_devmem import _native
+from pytest_devmem.card.memory import NO_RESERVE, Allocation, Memory
 
 _ARENA_BYTES = 32 << 40
 _PAGE = mmap.PAGESIZE
@@ -42,13 +43,12 @@ def _slot_bytes(size: int) -> int:
 class MappedMemory(Memory):
     """What does not fit in the mapping gets a bare address, as in a dry run."""
 
-    def __init__(self, gpus: int, capacity: int | None) -> None:
-        super().__init__(gpus, capacity)
+    def __init__(self, shared: _native.SharedCard) -> None:
+        super().__init__(shared)
         start, size = _reserve()
         self.arena = range(start, start + size)
         # The margins make a wild index fault, where it would otherwise reach the host's data.
         self._usable = range(start + size // 4, start + size - size // 4)
-        self._abandoned: set[int] = set()  # managed allocations that no longer hold values
         self._sizes: collections.Counter[int] = collections.Counter()
 
     def _place(self, size: int) -> int | None:
@@ -58,7 +58,7 @@ class MappedMemory(Memory):
             return super()._place(size)
         return slot + _PAGE
 
-    def _add(self, entry: Range) -> int:
+    def _add(self, entry: Allocation) -> int:
         self._sizes[entry.size] += 1
         return super()._add(entry)
 
@@ -80,14 +80,6 @@ class MappedMemory(Memory):
             ceiling = below.start - _PAGE
         return self._usable.start if ceiling - self._usable.start >= size else None
 
-    def allocate_variables(self, size: int, device: int) -> int:
-        """Memory for a module's variables, which does not count towards the card's capacity."""
-        with self._lock:
-            address = self._place(size)
-            if address is None or address not in self.arena:
-                raise MemoryError(f"no room for {size} bytes of a module's variables")
-            return self._add(Range(address, size, device, "module"))
-
     def free(self, address: int) -> bool:
         with self._lock:
             entry = self._ranges.get(address)
@@ -100,26 +92,4 @@ class MappedMemory(Memory):
                 self._sizes[entry.size] -= 1
                 if not self._sizes[entry.size]:
                     del self._sizes[entry.size]
-            freed = super().free(address)
-            self._abandoned.discard(address)
-            return freed
-
-    def on_device(self, address: int) -> bool:
-        return address in self.arena or super().on_device(address)
-
-    def holds_values(self, entry: Range) -> bool:
-        """Whether work may touch the allocation's memory."""
-        if entry.kind in ("managed", "pinned"):
-            return entry.start not in self._abandoned
-        return entry.start in self.arena
-
-    def abandon(self, entry: Range) -> None:
-        """Empties a managed allocation for good, so that any use of it by the host shows."""
-        with self._lock:
-            if entry.mapping is not None and entry.start not in self._abandoned:
-                entry.mapping.madvise(mmap.MADV_DONTNEED)
-                self._abandoned.add(entry.start)
-
-    def _check_managed(self, address: int) -> None:
-        if address in self._abandoned:
-            super()._check_managed(address)
+            return super().free(address)

@@ -4,13 +4,11 @@ import threading
 import weakref
 from typing import final
 
-from pytest_devmem import _native
 from pytest_devmem.card.doubts import not_simulated
+from pytest_devmem.card.memory import ByteRange, Memory
 from pytest_devmem.compute.builder import Source, Translation
-from pytest_devmem.compute.device import Span
 from pytest_devmem.compute.kernels.compiler import Compiled
 from pytest_devmem.compute.kernels.module import Kernel, Module
-from pytest_devmem.compute.memory import MappedMemory
 
 
 @final
@@ -26,24 +24,24 @@ class CardModule:
     def __init__(
         self,
         translation: Translation,
-        memory: MappedMemory,
+        memory: Memory,
         source: Source | None = None,
         symbols: dict[str, str] | None = None,
     ) -> None:
         self.info, self.source, self.symbols = translation.info, source, symbols or {}
-        self.code, self._refusal = translation.code, translation.refusal
+        self.code, self._unserved = translation.code, translation.unserved
         self._loaded: Module | None = None
         self._kernels: dict[str, Kernel] = {}
         self._lock = threading.RLock()
-        self.variables = Span(0, 0)
+        self.variables = ByteRange(0, 0)
         if size := self.info.data_size:
-            self.variables = Span(memory.allocate_variables(size, _native.simulated_device()), size)
+            self.variables = ByteRange(memory.allocate_variables(size), size)
             weakref.finalize(self, memory.free, self.variables.address).atexit = False
 
     def _load(self) -> Module:
         __tracebackhide__ = True
-        if self._refusal is not None:
-            raise not_simulated(self._refusal)
+        if self._unserved is not None:
+            raise not_simulated(self._unserved)
         with self._lock:
             if self._loaded is None:
                 self._loaded = Module(

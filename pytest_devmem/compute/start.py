@@ -1,21 +1,18 @@
 """Puts the emulated card under CuPy. It lasts for the life of the process."""
 
-import functools
 import importlib.metadata
-import importlib.util
-import os
 import re
-import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
-from pytest_devmem.card.captures import Captures
 from pytest_devmem.card.cards import Card
-from pytest_devmem.card.cupy.attach import Parts, Wrap
 from pytest_devmem.card.start import simulate
-from pytest_devmem.compute.nvrtc import WHEELS, Nvrtc
+from pytest_devmem.compute.nvrtc import WHEELS
 from pytest_devmem.errors import Unsupported
-from pytest_devmem.measure.imports import installed_version, is_importable
+from pytest_devmem.measure.imports import is_importable
+
+if TYPE_CHECKING:
+    from pytest_devmem.compute.engine import Wrap
 
 DEFAULT_LIMIT = 64 << 20
 _OLDEST_NVRTC = (12, 8)  # the first that precompiles headers
@@ -23,7 +20,7 @@ _OLDEST_NVRTC = (12, 8)  # the first that precompiles headers
 
 def can_emulate() -> bool:
     """Whether CuPy and the extra `emulate` are installed."""
-    return sys.platform == "linux" and not _missing()
+    return not _missing()
 
 
 def start_emulation(
@@ -33,7 +30,7 @@ def start_emulation(
     limit: int | None = None,
     *,
     progress: Callable[[str], object] | None = None,
-    wrap: Wrap | None = None,
+    wrap: "Wrap | None" = None,
 ) -> None:
     """Starts a dry run in which CuPy's kernels and libraries compute their values on the CPU.
 
@@ -42,15 +39,15 @@ def start_emulation(
     then while a cold run compiles. `wrap` adds rules to the runtime's and the driver's calls, such
     as `StickyErrors.wrap`. Raises Unsupported, with what to install if anything is missing.
     """
-    if sys.platform != "linux":
-        raise Unsupported(f"the emulator needs Linux, and this is {sys.platform}")
     if missing := _missing():
         extras = "emulate" if is_importable("cupy") else "cuda12,emulate"
         raise Unsupported(
             f"the emulator needs {', '.join(missing)}: `pip install 'pytest-devmem[{extras}]'`"
         )
+    from pytest_devmem.compute.engine import Emulator  # Only now is llvmlite known to be there.
+
     most = DEFAULT_LIMIT if limit is None else limit
-    simulate(card, capacity, gpus, functools.partial(_emulated_parts, most, progress, wrap), most)
+    simulate(card, capacity, gpus, Emulator(most, _nvrtc_major() or 0, progress, wrap))
 
 
 def _version(distribution: str) -> tuple[int, ...]:
@@ -77,33 +74,3 @@ def _nvrtc_major() -> int | None:
 def _missing() -> list[str]:
     missing = [name for name in ("cupy", "llvmlite", "scipy") if not is_importable(name)]
     return missing if _nvrtc_major() else [*missing, "NVRTC 12.8 or later"]
-
-
-def _emulated_parts(
-    limit: int,
-    progress: Callable[[str], object] | None,
-    wrap: Wrap | None,
-    card: Card,
-    capacity: int | None,
-    gpus: int,
-) -> Parts:
-    # These import llvmlite, which is only now known to be there.
-    from pytest_devmem.compute.builder import Builder
-    from pytest_devmem.compute.cache import DiskCache, default_folder
-    from pytest_devmem.compute.calls import LibraryCalls
-    from pytest_devmem.compute.copies import RealCopies
-    from pytest_devmem.compute.driver import EmulatedDriver
-    from pytest_devmem.compute.frontend import Frontend
-    from pytest_devmem.compute.libraries import Libraries
-    from pytest_devmem.compute.memory import MappedMemory
-    from pytest_devmem.compute.policy import Policy
-
-    policy = Policy(MappedMemory(gpus, capacity), limit)
-    copies, captures = RealCopies(policy), Captures(policy.memory.shared)
-    nvrtc = Nvrtc(_nvrtc_major() or 0)
-    cupy: Any = importlib.util.find_spec("cupy")  # It must not be imported yet.
-    frontend = Frontend(nvrtc, os.path.dirname(cupy.origin), installed_version("cupy") or "")
-    builder = Builder(frontend, DiskCache(default_folder()), progress)
-    driver = EmulatedDriver(card, captures, policy, builder)
-    libraries = Libraries(LibraryCalls(policy, copies, captures))
-    return Parts(copies, captures, driver, libraries, wrap)

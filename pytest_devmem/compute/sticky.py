@@ -7,9 +7,9 @@ running code that has to survive a fault on a real card.
 from collections.abc import Collection
 from typing import Any, final
 
-from pytest_devmem.card.cupy.driver_errors import ERRORS, driver_error
-from pytest_devmem.card.cupy.standins import StandIn
-from pytest_devmem.compute.kernels.errors import KernelError
+from pytest_devmem.card.cupy.kernels import ERRORS, driver_error
+from pytest_devmem.card.simulated import StandIn
+from pytest_devmem.compute.kernels.module import KernelError
 
 _QUERIES = ("streamQuery", "eventQuery")  # CuPy gives their status, and raises nothing.
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class SimulatedCards(NamedTuple):
+    """The GPUs that a dry run or the emulator gives the process."""
+
     name: str
     number: int
     capacity: int | None  # None if allocations are never refused
@@ -22,10 +24,12 @@ class Runtime(NamedTuple):
 
     @property
     def simulated(self) -> bool:
+        """True in a dry run and on the emulator."""
         return self.cards is not None
 
     @property
     def emulated(self) -> bool:
+        """True if the card is simulated, and has an engine that computes values."""
         return self.simulated and self.computes_values
 
 
@@ -33,6 +37,7 @@ _runtime = Runtime()
 
 
 def current() -> Runtime:
+    """Real cards, unless a simulation has been started."""
     return _runtime
 
 

@@ -130,7 +130,7 @@ def test_the_host_can_read_managed_memory_and_it_is_noticed(cp, dm):
         ("t = cp.cuda.texture; t.CUDAarray(t.ChannelFormatDescriptor(32, 0, 0, 0, 2), 4)", "Array"),
         ("cp.cuda.runtime.ipcGetMemHandle(x.data.ptr)", "ipcGetMemHandle"),
         ("cp.cuda.Device().attributes['ClockRate']", "ClockRate"),
-        ("cp.cuda.runtime.deviceGetAttribute(13, 0)", "deviceGetAttribute"),
+        ("cp.cuda.runtime.deviceGetAttribute(13, 0)", "the device attribute 13"),
         ("cp.cuda.compiler.compile_using_nvrtc(KERNEL)", "nvrtc"),
     ],
 )
@@ -191,6 +191,46 @@ def test_small_uploads_read_back(cp, dm):
 )
 def test_a_written_upload_is_unknown_again(measure, write):
     assert measure(f"k = cp.asarray([3, 1, 2], 'f4'); {write}; k.get()").doubt
+
+
+def test_a_kernel_spoils_just_the_array_that_it_writes(measure):
+    """This fails if an array argument no longer starts with its address."""
+    code = "a, b, c = (cp.asarray([1.0, 2.0]) for _ in range(3)); cp.negative(a[:1], b[1:])"
+    assert measure(f"{code}; assert a.tolist() == c.tolist() == [1, 2]").doubt is None
+    assert "device values were read" in measure(f"{code}; b.get()").doubt.cause
+
+
+def test_a_graphs_kernel_spoils_what_the_graph_has_uploaded(cp, dm, no_collections):
+    x, host = cp.empty(4), np.ones(4)
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        cp.cuda.runtime.memcpyAsync(x.data.ptr, host.ctypes.data, x.nbytes, 1, stream.ptr)
+        x += 1
+        graph = stream.end_capture()
+    with dm.measure() as m:
+        graph.launch()
+        x.get()
+    assert "device values were read" in m.doubt.cause
+
+
+def test_a_copy_must_stay_in_its_allocation(cp):
+    x = cp.empty(8)
+    with pytest.raises(cp.cuda.runtime.CUDARuntimeError, match="InvalidValue"):
+        x.data.memset(0, 2**50)
+
+
+@pytest.mark.parametrize(
+    ("line", "known"), [("if cupy.any(a < 0):  # a note", True), ("if cupy.any(a > 9):", False)]
+)
+def test_a_known_answer_is_for_one_exact_line(cp, dm, tmp_path, line, known):
+    """As if a later CuPy had given `power` a branch on its values."""
+    file = tmp_path / "generator.py"
+    file.write_text(f"def power(a):\n    {line}\n        pass\n")
+    names = {"__name__": "cupy.random._generator", "cupy": cp}
+    exec(compile(file.read_text(), file, "exec"), names)
+    with dm.measure() as m:
+        names["power"](cp.ones(4))
+    assert (m.doubt is None) == known
 
 
 def test_assumed_values_answer_scalar_reads(cp, dm):

@@ -1,7 +1,7 @@
 // Python's view of the simulated cards, and of the stand-ins that PyTorch calls.
 #include <dlfcn.h>
 #include <execinfo.h>
-#include <nanobind/stl/map.h>
+#include <nanobind/stl/array.h>
 
 #include <unordered_map>
 
@@ -51,8 +51,31 @@ void bind_card(nb::module_& m) {
   m.def("new_handle", new_handle);
 
   allocation_row.define(m, "AllocationRow", "start size device kind");
+  nb::class_<Streams>(m, "Streams", nb::is_final())
+      .def("create", &Streams::create)
+      .def("destroy", &Streams::destroy)
+      .def("settings", &Streams::settings)
+      .def("begin_capture", &Streams::begin_capture)
+      .def("end_capture", &Streams::end_capture)
+      .def("graph_of", &Streams::graph_of)
+      .def("capture_status", &Streams::capture_status)
+      .def("record", &Streams::record)
+      .def("wait", &Streams::wait)
+      .def("forget_event", &Streams::forget_event)
+      .def("admit", &Streams::admit)
+      .def("check_unsafe_call", &Streams::check_unsafe_call)
+      .def("check_not_captured", &Streams::check_not_captured)
+      .def("check_event_read", &Streams::check_event_read)
+      .def("query_stream", &Streams::query_stream)
+      .def("query_event", &Streams::query_event)
+      .def("query_device", &Streams::query_device);
+  nb::class_<LaunchLimits>(m, "LaunchLimits", nb::is_final())
+      .def(nb::init<Dims, Dims, uint32_t, uint32_t, uint32_t>(), "grid"_a, "block"_a, "threads"_a,
+           "shared_bytes"_a, "shared_bytes_on_request"_a);
   nb::class_<Card>(m, "SharedCard", nb::is_final())
-      .def(nb::init<int, std::optional<uint64_t>>(), "gpus"_a, "capacity"_a.none())
+      .def(nb::init<int, std::optional<uint64_t>, uint64_t, LaunchLimits>(), "gpus"_a,
+           "capacity"_a.none(), "total"_a, "limits"_a)
+      .def_ro("streams", &Card::streams)
       .def_prop_ro("gpus", &Card::gpus)
       .def("charge", &Card::charge)
       .def("refund", &Card::refund)
@@ -66,25 +89,25 @@ void bind_card(nb::module_& m) {
              return found ? to_row(*found) : nb::none();
            })
       .def("placed", [](Card& self) { return rows(self.placed(), to_row); })
-      .def("create_stream", &Card::create_stream)
-      .def("destroy_stream", &Card::destroy_stream)
-      .def("stream_settings", &Card::stream_settings)
-      .def("set_captures", &Card::set_captures)
-      .def("capture_of", &Card::capture_of);
+      .def("free_and_total", &Card::free_and_total)
+      .def("request_shared", &Card::request_shared)
+      .def("most_dynamic_shared", &Card::most_dynamic_shared)
+      .def("launch_problem", [](Card& self, uint64_t kernel, Dims grid, Dims block,
+                                uint64_t dynamic_shared, uint32_t static_shared, uint32_t threads) {
+        return self.launch_problem(kernel, {grid, block, dynamic_shared, static_shared, threads});
+      });
 
   using Kind = StandIn::Kind;
   nb::enum_<Kind>(m, "StandInKind")
       .value("keep", Kind::keep)
-      .value("refuse", Kind::refuse)
-      .value("constant", Kind::constant)
+      .value("unsimulated", Kind::unsimulated)
+      .value("succeed", Kind::succeed)
       .value("write", Kind::write)
       .value("handle", Kind::handle)
-      .value("python", Kind::python)
-      .value("python_in_capture", Kind::python_in_capture);
+      .value("python", Kind::python);
   m.def("add_stand_in", add_rule, "pattern"_a, "kind"_a, "value"_a, "data"_a, "function"_a.none());
-  m.def("add_runtime_stand_ins", [](nb::handle card, uint64_t total) {
-    add_runtime_stand_ins(nb::cast<Card&>(card.inc_ref()), total);
-  });
+  m.def("add_runtime_stand_ins",
+        [](nb::handle card) { add_runtime_stand_ins(nb::cast<Card&>(card.inc_ref())); });
   m.def("attach_to_torch", [](nb::bytes folder, nb::handle lend) {
     attach_to_torch({folder.c_str(), folder.size()}, lend.ptr());
   });

@@ -1,16 +1,31 @@
 #include "card/card.hpp"
 
+#include <algorithm>
+
 namespace devmem {
+namespace {
 
-thread_local int simulated_device = 0;
+using std::to_string;
 
-uint64_t new_handle() {
-  static std::atomic<uint64_t> next{uint64_t{1} << 40};
-  return next += 16;
+std::string to_text(Dims dims) {
+  return "(" + to_string(dims[0]) + ", " + to_string(dims[1]) + ", " + to_string(dims[2]) + ")";
 }
 
-Card::Card(int gpus, std::optional<uint64_t> capacity)
-    : capacity_(capacity.value_or(kTorchEnd)), used_(gpus) {}
+std::string dims_problem(const char* what, Dims dims, Dims most) {
+  for (int axis = 0; axis < 3; axis++)
+    if (!dims[axis] || dims[axis] > most[axis])
+      return what + to_text(dims) + ", and must be from (1, 1, 1) to " + to_text(most);
+  return {};
+}
+
+std::string excess(const char* what, uint64_t amount, uint64_t most) {
+  return "it has " + to_string(amount) + what + ", of at most " + to_string(most);
+}
+
+}  // namespace
+
+Card::Card(int gpus, std::optional<uint64_t> capacity, uint64_t total, LaunchLimits limits)
+    : capacity_(capacity.value_or(kTorchEnd)), total_(total), limits_(limits), used_(gpus) {}
 
 bool Card::charge(int device, uint64_t bytes) {
   const std::lock_guard guard(mutex_);
@@ -27,6 +42,10 @@ void Card::refund(int device, uint64_t bytes) {
 uint64_t Card::used(int device) {
   const std::lock_guard guard(mutex_);
   return used_.at(device);
+}
+
+std::pair<uint64_t, uint64_t> Card::free_and_total() {
+  return {total_ - std::min(total_, used(simulated_device)), total_};
 }
 
 void Card::add(const Allocation& allocation) {
@@ -69,35 +88,32 @@ std::vector<Card::Allocation> Card::placed() {
   return found;
 }
 
-uint64_t Card::create_stream(int flags, int priority) {
+bool Card::request_shared(uint64_t kernel, int64_t bytes, uint32_t static_shared) {
+  if (bytes < 0 || bytes > int64_t{limits_.shared_bytes_on_request} - static_shared) return false;
   const std::lock_guard guard(mutex_);
-  const uint64_t stream = new_handle();
-  streams_[stream] = {flags, priority};
-  return stream;
+  requested_shared_[kernel] = bytes;
+  return true;
 }
 
-void Card::destroy_stream(uint64_t stream) {
+uint64_t Card::most_dynamic_shared(uint64_t kernel, uint32_t static_shared) {
   const std::lock_guard guard(mutex_);
-  streams_.erase(stream);
+  if (const auto at = requested_shared_.find(kernel); at != requested_shared_.end())
+    return at->second;
+  return limits_.shared_bytes - std::min(limits_.shared_bytes, static_shared);
 }
 
-std::pair<int, int> Card::stream_settings(uint64_t stream) {
-  const std::lock_guard guard(mutex_);
-  const auto at = streams_.find(stream);
-  return at == streams_.end() ? std::pair(0, 0) : at->second;
-}
-
-void Card::set_captures(std::map<uint64_t, uint64_t> captures) {
-  const std::lock_guard guard(mutex_);
-  captures_ = std::move(captures);
-  capturing_ = !captures_.empty();
-}
-
-uint64_t Card::capture_of(uint64_t stream) {
-  if (!capturing_) return 0;
-  const std::lock_guard guard(mutex_);
-  const auto at = captures_.find(stream);
-  return at == captures_.end() ? 0 : at->second;
+std::string Card::launch_problem(uint64_t kernel, const LaunchShape& shape) {
+  const auto& [grid, block, dynamic_shared, static_shared, kernels_threads] = shape;
+  if (auto text = dims_problem("its grid is ", grid, limits_.grid); !text.empty()) return text;
+  if (auto text = dims_problem("its block is ", block, limits_.block); !text.empty()) return text;
+  const uint32_t threads = block[0] * block[1] * block[2];
+  if (const uint32_t most = std::min(limits_.threads, kernels_threads); threads > most)
+    return excess(" threads in a block", threads, most);
+  if (static_shared > limits_.shared_bytes)
+    return excess(" B of static shared memory", static_shared, limits_.shared_bytes);
+  if (!dynamic_shared) return {};
+  const uint64_t most = most_dynamic_shared(kernel, static_shared);
+  return dynamic_shared > most ? excess(" B of dynamic shared memory", dynamic_shared, most) : "";
 }
 
 }  // namespace devmem

@@ -1,23 +1,36 @@
-// What CuPy and PyTorch share of the simulated cards: memory, streams and the current device.
+// What CuPy and PyTorch share of the simulated cards: memory, streams and the limits of launches.
 // PyTorch asks for these under its allocator's lock, where waiting for the GIL could deadlock.
 #pragma once
 
-#include <atomic>
+#include <array>
 #include <cstdint>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <vector>
+
+#include "card/streams.hpp"
 
 namespace devmem {
 
 // PyTorch's device memory gets addresses from here up. There is no memory behind them.
 constexpr uint64_t kTorchBase = uint64_t{1} << 59, kTorchEnd = uint64_t{1} << 60;
 
-extern thread_local int simulated_device;
+using Dims = std::array<uint32_t, 3>;
 
-// A handle for a stream, an event or a library's object. PyTorch expects an aligned pointer.
-uint64_t new_handle();
+struct LaunchLimits {
+  Dims grid, block;
+  uint32_t threads, shared_bytes;
+  uint32_t shared_bytes_on_request;  // for a kernel that has asked for more
+};
+
+struct LaunchShape {
+  Dims grid, block;
+  uint64_t dynamic_shared;
+  // Only a compiled kernel tells these.
+  uint32_t static_shared = 0, most_threads = UINT32_MAX;
+};
 
 class Card {
  public:
@@ -29,14 +42,15 @@ class Card {
     Kind kind;
   };
 
-  // With no `capacity`, nothing is refused.
-  Card(int gpus, std::optional<uint64_t> capacity);
+  // With no `capacity`, nothing is refused. `total` is the memory that each GPU reports.
+  Card(int gpus, std::optional<uint64_t> capacity, uint64_t total, LaunchLimits limits);
   int gpus() const { return static_cast<int>(used_.size()); }
 
   // Counts bytes against a card's capacity. Returns false if they do not fit.
   bool charge(int device, uint64_t bytes);
   void refund(int device, uint64_t bytes);
   uint64_t used(int device);
+  std::pair<uint64_t, uint64_t> free_and_total();  // of the current device
 
   // The addresses in use. These calls charge nothing.
   void add(const Allocation& allocation);
@@ -45,23 +59,21 @@ class Card {
   std::optional<Allocation> find(uint64_t address);
   std::vector<Allocation> placed();
 
-  uint64_t create_stream(int flags, int priority);
-  void destroy_stream(uint64_t stream);
-  std::pair<int, int> stream_settings(uint64_t stream);  // its flags and its priority
+  // Lets a kernel have this much dynamic shared memory. Returns false if the card has less.
+  bool request_shared(uint64_t kernel, int64_t bytes, uint32_t static_shared);
+  uint64_t most_dynamic_shared(uint64_t kernel, uint32_t static_shared);
+  // Why a card would refuse the launch, or nothing if it would not.
+  std::string launch_problem(uint64_t kernel, const LaunchShape& shape);
 
-  // The streams that are being captured, each with a number for its graph.
-  void set_captures(std::map<uint64_t, uint64_t> captures);
-  uint64_t capture_of(uint64_t stream);  // 0 if there is none
-  bool capturing() const { return capturing_; }
+  Streams streams;
 
  private:
   std::mutex mutex_;
-  const uint64_t capacity_;
+  const uint64_t capacity_, total_;
+  const LaunchLimits limits_;
   std::vector<uint64_t> used_;
   std::map<uint64_t, Allocation> allocations_;
-  std::map<uint64_t, std::pair<int, int>> streams_;
-  std::map<uint64_t, uint64_t> captures_;
-  std::atomic<bool> capturing_{false};
+  std::map<uint64_t, uint64_t> requested_shared_;  // by kernel
 };
 
 }  // namespace devmem

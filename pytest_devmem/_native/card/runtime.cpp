@@ -1,7 +1,10 @@
 // The CUDA calls that PyTorch makes all the time, or under its allocator's lock.
+// They only pass their arguments on to the card, which has the rules.
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <tuple>
+#include <utility>
 
 #include "card/stand_ins.hpp"
 #include "ledger/records.hpp"
@@ -9,10 +12,10 @@
 namespace devmem {
 namespace {
 
-enum Status : int { kSuccess = 0, kInvalidValue = 1, kOutOfMemory = 2, kInvalidDevice = 101 };
+constexpr int kSuccess = 0, kInvalidValue = 1, kOutOfMemory = 2, kInvalidConfiguration = 9,
+              kInvalidDevice = 101;
 
 Card* card = nullptr;
-uint64_t total_memory = 0;
 std::atomic<uint64_t> async_bytes[kDevices];
 
 // Devices
@@ -40,8 +43,7 @@ int can_access_peer(int* can, int device, int peer) {
 }
 
 int memory_info(uint64_t* free, uint64_t* total) {
-  *free = total_memory - std::min(total_memory, card->used(simulated_device));
-  *total = total_memory;
+  std::tie(*free, *total) = card->free_and_total();
   return kSuccess;
 }
 
@@ -64,13 +66,25 @@ int release(uint64_t address) {
   return allocation ? kSuccess : kInvalidValue;
 }
 
-int allocate_async(uint64_t* address, uint64_t size) {
+int allocate_now(uint64_t* address, uint64_t size) {
+  const int status = card->streams.check_unsafe_call();
+  return status ? status : allocate(address, size);
+}
+
+int release_now(uint64_t address) {
+  const int status = card->streams.check_unsafe_call();
+  return status ? status : release(address);
+}
+
+int allocate_async(uint64_t* address, uint64_t size, uint64_t stream) {
+  if (const int status = card->streams.admit(stream)) return status;
   const int status = allocate(address, size);
   if (const auto made = card->find(*address)) async_bytes[made->device] += made->size;
   return status;
 }
 
-int release_async(uint64_t address) {
+int release_async(uint64_t address, uint64_t stream) {
+  if (const int status = card->streams.admit(stream)) return status;
   if (const auto old = card->find(address)) async_bytes[old->device] -= old->size;
   return release(address);
 }
@@ -118,13 +132,18 @@ int release_piece(Piece* piece) {
 // Host memory
 
 int register_host(uint64_t address, uint64_t size) {
+  if (const int status = card->streams.check_unsafe_call()) return status;
   card->add({address, size, simulated_device, Card::kPinned});
   return kSuccess;
 }
 
-int unregister_host(uint64_t address) { return card->remove(address) ? kSuccess : kInvalidValue; }
+int unregister_host(uint64_t address) {
+  if (const int status = card->streams.check_unsafe_call()) return status;
+  return free_addresses(address);
+}
 
 int allocate_host(void** address, uint64_t size) {
+  if (const int status = card->streams.check_unsafe_call()) return status;
   size = std::max<uint64_t>(size, 1);
   constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, kFlags, -1, 0);
@@ -133,6 +152,7 @@ int allocate_host(void** address, uint64_t size) {
 }
 
 int release_host(void* address) {
+  if (const int status = card->streams.check_unsafe_call()) return status;
   const auto allocation = card->remove(reinterpret_cast<uint64_t>(address));
   if (allocation) munmap(address, allocation->size);
   return allocation || !address ? kSuccess : kInvalidValue;
@@ -151,10 +171,10 @@ int pointer_attributes(PointerAttributes* attributes, uint64_t address) {
   return kSuccess;
 }
 
-// Streams
+// Streams and events
 
 int create_stream(uint64_t* stream, int flags, int priority) {
-  *stream = card->create_stream(flags, priority);
+  *stream = card->streams.create(flags, priority);
   return kSuccess;
 }
 int create_stream_with_flags(uint64_t* stream, int flags) {
@@ -163,12 +183,12 @@ int create_stream_with_flags(uint64_t* stream, int flags) {
 int create_plain_stream(uint64_t* stream) { return create_stream(stream, 0, 0); }
 
 int destroy_stream(uint64_t stream) {
-  card->destroy_stream(stream);
+  card->streams.destroy(stream);
   return kSuccess;
 }
 
 int stream_priority(uint64_t stream, int* priority) {
-  *priority = card->stream_settings(stream).second;
+  *priority = card->streams.settings(stream).second;
   return kSuccess;
 }
 
@@ -178,15 +198,96 @@ int priority_range(int* least, int* greatest) {
   return kSuccess;
 }
 
-int capture_info(uint64_t stream, int* status, uint64_t* number, uint64_t* graph) {
-  const uint64_t capture = card->capture_of(stream);
-  *status = capture != 0;
-  if (number) *number = capture;
-  if (graph) *graph = capture;
-  return kSuccess;
+int capture_info(uint64_t stream, int* state, uint64_t* number, uint64_t* graph) {
+  int status;
+  std::tie(status, *state) = card->streams.capture_status(stream);
+  for (uint64_t* result : {number, graph})
+    if (result) *result = card->streams.graph_of(stream);
+  return status;
 }
 int is_capturing(uint64_t stream, int* status) {
   return capture_info(stream, status, nullptr, nullptr);
+}
+
+int exchange_capture_mode(int* mode) {
+  std::swap(*mode, thread_capture_mode);
+  return kSuccess;
+}
+
+int record_event(uint64_t event, uint64_t stream) { return card->streams.record(event, stream, 0); }
+
+int destroy_event(uint64_t event) {
+  card->streams.forget_event(event);
+  return kSuccess;
+}
+
+// A C function for a method of `Streams` that has the parameters of CUDA's call.
+template <auto method, typename... Arguments>
+int on_streams(Arguments... arguments) {
+  return (card->streams.*method)(arguments...);
+}
+
+// Work. It computes nothing, and is finished as soon as it is admitted.
+
+int fill(uint64_t) { return card->streams.admit(0); }
+int fill_async(uint64_t, int, uint64_t, uint64_t stream) { return card->streams.admit(stream); }
+int copy_to_peer(uint64_t, int, uint64_t, int, uint64_t, uint64_t stream) {
+  return card->streams.admit(stream);
+}
+
+struct Configuration {  // the start of cudaLaunchConfig_t
+  Dims grid, block;
+  uint64_t shared, stream;
+};
+
+// `kernel<<<...>>>(arguments)` pushes its configuration, and pops it once the arguments are
+// evaluated. It has no result, so its caller asks for the last error.
+thread_local std::vector<Configuration> configurations;
+thread_local int last_error = kSuccess;
+
+int push_configuration(Dims grid, Dims block, uint64_t shared, uint64_t stream) {
+  configurations.push_back({grid, block, shared, stream});
+  return kSuccess;
+}
+
+int pop_configuration(Dims* grid, Dims* block, uint64_t* shared, uint64_t* stream) {
+  if (configurations.empty()) return kInvalidConfiguration;
+  const Configuration& top = configurations.back();
+  std::tie(*grid, *block, *shared, *stream) = std::tie(top.grid, top.block, top.shared, top.stream);
+  configurations.pop_back();
+  return kSuccess;
+}
+
+int take_last_error() { return std::exchange(last_error, kSuccess); }
+int peek_at_last_error() { return last_error; }
+
+// A kernel's handle is its address, by which its attributes are set.
+int kernel_handle(uint64_t* handle, uint64_t kernel) {
+  *handle = kernel;
+  return kSuccess;
+}
+
+int set_kernel_attribute(uint64_t kernel, int attribute, int value) {
+  constexpr int kMostDynamicShared = 8;
+  const bool refused = attribute == kMostDynamicShared && !card->request_shared(kernel, value, 0);
+  return refused ? kInvalidValue : kSuccess;
+}
+
+int launch(uint64_t kernel, Dims grid, Dims block, void*, uint64_t shared, uint64_t stream) {
+  const bool fits = card->launch_problem(kernel, {grid, block, shared}).empty();
+  const int status = fits ? card->streams.admit(stream) : kInvalidConfiguration;
+  if (status) last_error = status;
+  return status;
+}
+
+int launch_configured(const Configuration* given, uint64_t kernel) {
+  return launch(kernel, given->grid, given->block, nullptr, given->shared, given->stream);
+}
+
+int launch_by_driver(uint64_t kernel, uint32_t grid_x, uint32_t grid_y, uint32_t grid_z, uint32_t x,
+                     uint32_t y, uint32_t z, uint32_t shared, uint64_t stream) {
+  const LaunchShape shape{{grid_x, grid_y, grid_z}, {x, y, z}, shared};
+  return card->launch_problem(kernel, shape).empty() ? card->streams.admit(stream) : kInvalidValue;
 }
 
 // The driver
@@ -220,16 +321,15 @@ void add(const char* pattern, Function* function) {
 
 Card& attached_card() { return *card; }
 
-void add_runtime_stand_ins(Card& shared, uint64_t total) {
+void add_runtime_stand_ins(Card& shared) {
   card = &shared;
-  total_memory = total;
   add("cudaGetDevice", get_device);
   add("cudaSetDevice", set_device);
   add("cuDeviceGet", device_by_number);
   add("cudaDeviceCanAccessPeer", can_access_peer);
   add("cudaMemGetInfo", memory_info);
-  add("cudaMalloc", allocate);
-  add("cudaFree", release);
+  add("cudaMalloc", allocate_now);
+  add("cudaFree", release_now);
   add("cudaMallocAsync", allocate_async);
   add("cudaFreeAsync", release_async);
   add("cudaDeviceGetDefaultMemPool", default_pool);
@@ -251,6 +351,32 @@ void add_runtime_stand_ins(Card& shared, uint64_t total) {
   add("cudaDeviceGetStreamPriorityRange", priority_range);
   add("cudaStreamIsCapturing", is_capturing);
   add("cudaStreamGetCaptureInfo*", capture_info);
+  add("cudaStreamBeginCapture", on_streams<&Streams::begin_capture, uint64_t, int>);
+  add("cudaThreadExchangeStreamCaptureMode", exchange_capture_mode);
+  add("cudaEventRecord", record_event);
+  add("cudaEventRecordWithFlags", on_streams<&Streams::record, uint64_t, uint64_t, unsigned>);
+  add("cudaStreamWaitEvent", on_streams<&Streams::wait, uint64_t, uint64_t, unsigned>);
+  add("cudaEventDestroy", destroy_event);
+  add("cudaDeviceSynchronize", on_streams<&Streams::query_device>);
+  for (const char* name : {"cudaStreamSynchronize", "cudaStreamQuery"})
+    add(name, on_streams<&Streams::query_stream, uint64_t>);
+  for (const char* name : {"cudaEventSynchronize", "cudaEventQuery"})
+    add(name, on_streams<&Streams::query_event, uint64_t>);
+  add("cudaMemset", fill);
+  add("cudaMemsetAsync", fill_async);
+  add("cudaMemcpyPeerAsync", copy_to_peer);
+  add("__cudaPushCallConfiguration", push_configuration);
+  add("__cudaPopCallConfiguration", pop_configuration);
+  add("__cudaGetKernel", kernel_handle);
+  add("cudaGetLastError", take_last_error);
+  add("cudaPeekAtLastError", peek_at_last_error);
+  for (const char* name : {"cudaFuncSetAttribute", "cuFuncSetAttribute"})
+    add(name, set_kernel_attribute);
+  for (const char* name : {"__cudaLaunchKernel", "cudaLaunchKernel", "cudaLaunchCooperativeKernel"})
+    add(name, launch);
+  add("cudaLaunchKernelExC", launch_configured);
+  for (const char* name : {"cuLaunchKernel", "cuLaunchCooperativeKernel"})
+    add(name, launch_by_driver);
   add("cuDevicePrimaryCtxGetState", context_state);
   add("cuGetErrorString", driver_error_text);
   add("cuGetErrorName", driver_error_text);

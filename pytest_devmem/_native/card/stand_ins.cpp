@@ -61,7 +61,7 @@ Word call_python(const Entry& entry, Word first, va_list rest) {
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
   const StandIn& stand_in = *entry.stand_in;
-  PyObject* result = stand_in.kind == Kind::refuse
+  PyObject* result = stand_in.kind == Kind::unsimulated
                          ? PyObject_CallFunction(stand_in.function, "s", entry.name)
                          : call_with_words(stand_in, first, rest);
   Word status = result && result != Py_None ? PyLong_AsSsize_t(result) : 0;
@@ -87,22 +87,13 @@ void write_result(const StandIn& stand_in, Word first, va_list rest) {
 
 [[gnu::noinline]] Word enter(size_t index, Word first, va_list rest) {
   const Entry& entry = tables.entries[index];
-  switch (entry.stand_in->kind) {
-    case Kind::constant:
-      return entry.stand_in->value;
-    case Kind::write:
-    case Kind::handle:
-      write_result(*entry.stand_in, first, rest);
-      return 0;
-    case Kind::python_in_capture:
-      if (!attached_card().capturing()) return 0;
-      [[fallthrough]];
-    default:
-      return call_python(entry, first, rest);
-  }
+  const Kind kind = entry.stand_in->kind;
+  if (kind != Kind::write && kind != Kind::handle) return call_python(entry, first, rest);
+  write_result(*entry.stand_in, first, rest);
+  return 0;
 }
 
-// On Linux, integers and pointers reach a variadic function just as they reach any other.
+// Integers and pointers reach a variadic function just as they reach any other.
 template <size_t I>
 Word entry_point(Word first, ...) {
   va_list rest;
@@ -125,7 +116,7 @@ Word fail() { return kFailure; }
 void* make_function(const char* name, const StandIn& stand_in) {
   if (stand_in.kind == Kind::keep) return nullptr;
   if (stand_in.kind == Kind::native) return reinterpret_cast<void*>(stand_in.value);
-  if (stand_in.kind == Kind::constant && !stand_in.value) return reinterpret_cast<void*>(succeed);
+  if (stand_in.kind == Kind::succeed) return reinterpret_cast<void*>(succeed);
   if (tables.entry_count == kMaxEntries) return reinterpret_cast<void*>(fail);
   tables.entries[tables.entry_count] = {name, &stand_in};
   return reinterpret_cast<void*>(entry_points[tables.entry_count++]);

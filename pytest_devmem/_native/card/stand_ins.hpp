@@ -13,12 +13,12 @@ namespace devmem {
 constexpr int kFailure = 1;
 
 struct StandIn {
-  enum class Kind { keep, refuse, constant, write, handle, python, python_in_capture, native };
+  enum class Kind { keep, unsimulated, succeed, write, handle, python, native };
   Kind kind;
-  intptr_t value = 0;  // the constant, the index of the pointer to write to, or a native function
+  intptr_t value = 0;  // the index of the pointer to write to, or a native function
   // The bytes to write. For Python, a letter per argument: `i` for 32 bits, `p` for 64.
   std::string data = {};
-  PyObject* function = nullptr;  // A refusal calls it with the name.
+  PyObject* function = nullptr;  // For an unsimulated call, it is given the name.
 };
 
 // `pattern` is a name, or a pattern for fnmatch. The last rule that matches a name decides.
@@ -27,8 +27,8 @@ void add_stand_in(std::string pattern, StandIn stand_in);
 // The function to call in place of `name`, or null if the real one stays.
 void* stand_in_for(const char* name);
 
-// Adds the rules for the calls that need only `card`. `total` is the memory that each GPU reports.
-void add_runtime_stand_ins(Card& card, uint64_t total);
+// Adds the rules for the calls that need only `card`.
+void add_runtime_stand_ins(Card& card);
 
 // The card of the rules above.
 Card& attached_card();

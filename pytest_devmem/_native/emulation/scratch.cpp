@@ -54,11 +54,13 @@ void Scratch::Part::resize(size_t bytes) {
 void Scratch::lend(Launch& launch, size_t shared_bytes, size_t local_bytes) {
   if (locals_.size > kKeptLocalBytes) madvise(locals_.start, locals_.size, MADV_DONTNEED);
   parameters_.resize(kParameterBytes);
-  shared_.resize(shared_bytes + kSlack);
+  shared_bytes = (shared_bytes + 2 * kSlack - 1) / kSlack * kSlack;
+  shared_.resize(shared_bytes);
   locals_.resize(local_bytes + kSlack);
   stack_.resize(kStackBytes);
   launch.parameters = parameters_.start;
-  launch.shared = shared_.start;
+  // It ends with its last page, so that using more than the launch asked for faults.
+  launch.shared = shared_.start + shared_.size - shared_bytes;
   launch.locals = locals_.start;
   launch.stack = stack_.start;
   launch.stack_end = stack_.start + kStackBytes;

@@ -5,18 +5,20 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 from pytest_devmem import _native
 from pytest_devmem.backends.cupy import private
-from pytest_devmem.card.captures import Captures
-from pytest_devmem.card.cards import Card
-from pytest_devmem.card.cupy import cccl, kernels, loader, nvmath, runtime
+from pytest_devmem.card import free_memory
+from pytest_devmem.card.cupy import cccl, loader, nvmath, runtime
 from pytest_devmem.card.cupy.cufft import Cufft
-from pytest_devmem.card.cupy.libraries import Libraries, Overrides
-from pytest_devmem.card.cupy.reads import Copies
-from pytest_devmem.card.cupy.standins import StandIn, ignore, replace_all
+from pytest_devmem.card.cupy.kernels import Driver
+from pytest_devmem.card.cupy.libraries import Libraries
+from pytest_devmem.card.cupy.reads import ArrayReader
+from pytest_devmem.card.cupy.standins import ignore, replace_all
 from pytest_devmem.card.doubts import not_simulated, unsimulated
+from pytest_devmem.card.simulated import SimulatedCard, StandIn
+from pytest_devmem.card.values import Values
 from pytest_devmem.errors import Unsupported
 from pytest_devmem.measure.imports import is_loaded, when_imported
 from pytest_devmem.measure.registry import registry
@@ -24,21 +26,6 @@ from pytest_devmem.measure.registry import registry
 _LIBS = "cupy_backends.cuda.libs"
 _SIMULATED = ("cublas", "cusolver", "cusparse", "curand")
 _NOT_SUPPORTED = 16
-
-
-# It is given the module of CuPy's that declares a function, the function's name and its stand-in.
-# What it returns is called in the stand-in's place.
-Wrap = Callable[[Any, str, StandIn], StandIn]
-
-
-class Parts(NamedTuple):
-    """The parts of the simulated card that the emulator has its own versions of."""
-
-    copies: Copies
-    captures: Captures
-    driver: kernels.Driver
-    overrides: Overrides
-    wrap: Wrap | None = None  # for the functions of the runtime and of the driver
 
 
 def check_unused() -> None:
@@ -85,27 +72,21 @@ class _Originals:
                 )
 
 
-def _stand_in(api: Any, owner: object, ignored: list[str], wrap: Wrap | None) -> None:
-    def find(name: str) -> StandIn | None:
-        stand_in = ignore if name in ignored else getattr(owner, name, None)
-        return wrap(api, name, stand_in) if wrap and stand_in else stand_in
-
-    replace_all(api, find, in_c=lambda name: True)
-
-
-def attach(card: Card, parts: Parts, total: int) -> None:
-    """Imports CuPy on top of `parts`. `total` is the memory that each card reports."""
+def attach(card: SimulatedCard) -> None:
+    """Imports CuPy on top of the card."""
     # Other modules copy these tables as they are imported, so the tables come first.
     runtime_api, driver_api, nvrtc = map(
         importlib.import_module, (private.RUNTIME, private.DRIVER, f"{_LIBS}.nvrtc")
     )
     originals = [_Originals(api) for api in (runtime_api, driver_api, nvrtc) if is_loaded("cupy")]
     cuda = driver_api.get_build_version()
-    stand_ins = runtime.CudaRuntime(runtime_api, cuda, card, total, parts.copies, parts.captures)
-    _stand_in(runtime_api, stand_ins, runtime.IGNORED, parts.wrap)
-    if not parts.wrap:  # This is the commonest call by far, so it bypasses Python.
+    reader, of_driver = ArrayReader(card.values), Driver(card).stand_ins()
+    _replace(runtime_api, card, "runtime", runtime.stand_ins(runtime_api, cuda, card, reader))
+    if runtime_api.getDevice is _native.simulated_device:
+        # This is the commonest call by far, so it bypasses Python.
         _native.aim_capsule(runtime_api.__pyx_capi__["getDevice"], _native.simulated_device_entry())
-    _stand_in(driver_api, parts.driver, kernels.IGNORED, parts.wrap)
+    _replace(driver_api, card, "driver", of_driver)
+    compiler = card.function("compiler", "compile", of_driver["compile"])
     compiler_facts: dict[str, StandIn] = {
         "getVersion": lambda: (cuda // 1000, cuda % 1000 // 10),
         "getSupportedArchs": lambda: (70, 75, 80, 86, 89, 90),
@@ -113,10 +94,10 @@ def attach(card: Card, parts: Parts, total: int) -> None:
     replace_all(nvrtc, compiler_facts.get, in_c=lambda name: True)
     for before in originals:
         before.replace_copies()
-    _stand_in_for_libraries(cuda, parts.copies, parts.overrides)
+    _stand_in_for_libraries(cuda, card)
 
     # First, so that a backend that is already waiting for CuPy wraps the stand-ins.
-    when_imported("cupy", lambda: _patch_cupy(card, parts), first=True)
+    when_imported("cupy", lambda: _patch_cupy(card, reader, compiler), first=True)
     # CuPy 13 looks for nvcc as it is imported, and without one drops its block reductions.
     placeholder = "NVCC" not in os.environ
     os.environ.setdefault("NVCC", "nvcc")
@@ -125,53 +106,64 @@ def attach(card: Card, parts: Parts, total: int) -> None:
     finally:
         if placeholder:
             del os.environ["NVCC"]
+    free_memory.watch_cupy()
 
 
-def _patch_cupy(card: Card, parts: Parts) -> None:
-    copies, driver = parts.copies, parts.driver
+def _replace(api: Any, card: SimulatedCard, library: str, dry: dict[str, StandIn]) -> None:
+    replace_all(
+        api, lambda name: card.function(library, name, dry.get(name)), in_c=lambda name: True
+    )
+
+
+def _patch_cupy(card: SimulatedCard, reader: ArrayReader, compiler: StandIn | None) -> None:
     cupy: Any = sys.modules["cupy"]
     # This does the same for a CuPy that was imported earlier. The compiler is never run.
     cupy._environment._nvcc_path = cupy._environment.get_nvcc_path() or "nvcc"
-    cupy.cuda.compiler._compile_module_with_cache = driver.compile
+    cupy.cuda.compiler._compile_module_with_cache = compiler
     cupy.cuda.compiler.compile_using_nvcc = unsimulated("compiler.compile_using_nvcc")
-    cupy.cuda.device._get_attributes = lambda device: runtime.Facts(card.attributes())
-    cccl.patch_cub(cupy.cuda.cub, card, copies.contents)
-    cccl.patch_thrust(cupy.cuda.thrust, cupy.cuda.alloc, copies.contents)
-    copies.watch_arrays(cupy.ndarray)
-    _watch_generators(cupy.random._bit_generator._cuRANDGenerator, copies)
-    parts.overrides.patch_cupy(cupy)
+    cupy.cuda.device._get_attributes = lambda device: runtime.Facts(card.attributes)
+    cccl.patch_cub(cupy.cuda.cub, card.model, card.values)
+    cccl.patch_thrust(cupy.cuda.thrust, cupy.cuda.alloc, card.values)
+    reader.watch_arrays(cupy.ndarray)
+    _watch_generators(cupy.random._bit_generator._cuRANDGenerator, card.values)
+    if card.engine:
+        card.engine.patch("cupy")
 
 
-def _watch_generators(generator: Any, copies: Copies) -> None:
+def _watch_generators(generator: Any, values: Values) -> None:
     """default_rng launches its kernels past the table, but asks for its state before each."""
     state = generator.state
 
     def state_for_a_launch(self: object) -> object:
-        copies.contents.forget_all()
+        values.drop_uploads()
         return state(self)
 
     generator.state = state_for_a_launch
 
 
-def _stand_in_for_libraries(cuda: int, copies: Copies, overrides: Overrides) -> None:
-    cufft, libraries = Cufft(cuda, copies.contents), Libraries(cuda, copies, overrides)
-    nvmath.install(cufft, overrides)
+def _stand_in_for_libraries(cuda: int, card: SimulatedCard) -> None:
+    cufft, libraries = Cufft(cuda, card.values), Libraries(cuda, card)
+    nvmath.install(cufft, card)
 
     @functools.cache
     def trampoline(target: StandIn, arguments: str) -> int:
         return _native.make_trampoline(target, arguments, "s")
 
     @functools.cache
-    def refused(call: str) -> Callable[[], int]:
-        return lambda: not_simulated(call) and _NOT_SUPPORTED  # type: ignore[return-value]
+    def failing(call: str) -> Callable[[], int]:
+        def fail() -> int:
+            not_simulated(call)  # No exception can pass through C.
+            return _NOT_SUPPORTED
+
+        return fail
 
     def resolve(name: str) -> int:
         # Only cuFFT and a few solver loops are reached in C, so the rest can share a name.
         call = name if name.startswith("cufft") else "a C call into NVIDIA's libraries"
-        symbol = overrides.symbol(name, cufft.symbol(name) or libraries.symbol(name))
-        return trampoline(*(symbol or (refused(call), "")))
+        symbol = card.symbol(name, cufft.symbol(name) or libraries.symbol(name))
+        return trampoline(*(symbol or (failing(call), "")))
 
-    def refuse_all(module: Any) -> None:
+    def leave_unsimulated(module: Any) -> None:
         replace_all(module, lambda name: None, in_c=lambda name: False)
 
     loader.install(
@@ -179,7 +171,7 @@ def _stand_in_for_libraries(cuda: int, copies: Copies, overrides: Overrides) -> 
         {
             **{f"{_LIBS}.{name}": libraries.patcher(name) for name in _SIMULATED},
             "cupy.cuda.cufft": cufft.patch,
-            "cupy.cuda.jitify": refuse_all,
+            "cupy.cuda.jitify": leave_unsimulated,
             "cupyx.cusolver": ignore,
             "cupyx._cusolver": ignore,
         },

@@ -6,13 +6,13 @@ from typing import Any
 
 from pytest_devmem import _native
 from pytest_devmem.card.cards import Card
-from pytest_devmem.card.contents import Contents
 from pytest_devmem.card.cupy.standins import expect
+from pytest_devmem.card.values import Values
 from pytest_devmem.card.workspaces import models
 from pytest_devmem.card.workspaces.models import Workspace
 
 
-def patch_cub(cub: Any, card: Card, contents: Contents) -> None:
+def patch_cub(cub: Any, card: Card, values: Values) -> None:
     """CuPy's code runs as it is. Its size query fails and gives 0, which the model replaces."""
 
     def wrap(name: str, model: Callable[..., Workspace], written: int | None = None) -> None:
@@ -21,7 +21,7 @@ def patch_cub(cub: Any, card: Card, contents: Contents) -> None:
         def modelled(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             if written is not None:
-                contents.forget(args[written].data.ptr)
+                values.drop_upload(args[written].data.ptr)
             expect(model(*args), request=0)
             try:
                 return original(*args, **kwargs)
@@ -43,10 +43,12 @@ def patch_cub(cub: Any, card: Card, contents: Contents) -> None:
     wrap("device_histogram", histogram, written=1)
 
 
-def patch_thrust(thrust: Any, alloc: Callable[[int], object], contents: Contents) -> None:
+def patch_thrust(thrust: Any, alloc: Callable[[int], object], values: Values) -> None:
+    """Replaces the sorts with stand-ins that only take their modelled scratch from `alloc`."""
+
     def scratch(workspace: Workspace, *written: int) -> None:
         for address in written:
-            contents.forget(address)
+            values.drop_upload(address)
         if workspace.estimate:
             expect(workspace)
             alloc(workspace.estimate)

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
-from pytest_devmem.card.contents import Contents
-from pytest_devmem.card.cupy.runtime import handles
+from pytest_devmem import _native
 from pytest_devmem.card.cupy.standins import expect, ignore
 from pytest_devmem.card.doubts import unsimulated
+from pytest_devmem.card.simulated import Symbol
+from pytest_devmem.card.values import Values
 from pytest_devmem.card.workspaces import cufft
 from pytest_devmem.card.workspaces.models import Workspace
 from pytest_devmem.measure.imports import when_imported
@@ -25,24 +26,26 @@ def _typed_workspace(batch: int, shape: Sequence[int], kind: int) -> Workspace:
     return cufft.plan(batch, shape, complex_size, real=kind not in _COMPLEX_PLANS)
 
 
-def _refuse_legacy_callbacks() -> None:
+def _leave_out_legacy_callbacks() -> None:
     """CuPy would build a module with cuFFT linked into it. Only that code looks for nvcc here."""
     vars(sys.modules[CALLBACKS])["get_nvcc_path"] = unsimulated("a legacy callback of cuFFT")
 
 
 @final
 class Cufft:
-    def __init__(self, cuda_version: int, contents: Contents) -> None:
-        self.version = 12000 if cuda_version >= 13000 else 11400
-        self._contents = contents
+    """A cuFFT that sizes the work areas of its plans, and transforms nothing."""
 
-    def symbol(self, name: str) -> tuple[Callable[..., Any], str] | None:
+    def __init__(self, cuda_version: int, values: Values) -> None:
+        self.version = 12000 if cuda_version >= 13000 else 11400
+        self._values = values
+
+    def symbol(self, name: str) -> Symbol | None:
         """The stand-in for a C function, and the codes of its arguments."""
         if name.startswith("cufftExec") or name == "cufftXtExec":
             return self.execute, "ppp"
         if name[5:] in ("Destroy", "SetAutoAllocation", "SetStream", "SetWorkArea"):
             return ignore, ""
-        others: dict[str, tuple[Callable[..., Any], str]] = {
+        others: dict[str, Symbol] = {
             "cufftCreate": (self._create, "p"),
             "cufftGetVersion": (self._get_version, "p"),
             "cufftMakePlan1d": (self._plan_1d, "iiiip"),
@@ -52,19 +55,21 @@ class Cufft:
         return others.get(name)
 
     def patch(self, module: Any) -> None:
+        """Makes callbacks unsimulated in CuPy's wrapper, once that is loaded."""
         if hasattr(module, "setJITCallback"):
             module.setJITCallback = unsimulated("cufft.setJITCallback")
-        when_imported(CALLBACKS, _refuse_legacy_callbacks)
+        when_imported(CALLBACKS, _leave_out_legacy_callbacks)
 
     def _create(self, plan: int) -> None:
-        ctypes.c_int.from_address(plan).value = next(handles) % 2**31 + 1
+        ctypes.c_int.from_address(plan).value = _native.new_handle() % 2**31 + 1
 
     def _get_version(self, version: int) -> None:
         ctypes.c_int.from_address(version).value = self.version
 
     def execute(self, plan: int, source: int, target: int) -> None:
-        self._contents.forget(source)  # complex-to-real transforms overwrite their input
-        self._contents.forget(target)
+        """Notes what a transform would write."""
+        self._values.drop_upload(source)  # complex-to-real transforms overwrite their input
+        self._values.drop_upload(target)
 
     def _size(
         self,

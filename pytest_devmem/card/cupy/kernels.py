@@ -1,22 +1,44 @@
-"""The driver API and the compiler. Nothing is compiled; a launch only notes what it may write."""
+"""CuPy's wrapper of the driver, and its compiler. A launch only notes what it may write."""
 
 import ctypes
 import enum
-from collections.abc import Iterable
-from typing import Any, NamedTuple, final
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from pytest_devmem import _native
-from pytest_devmem.card import doubts
-from pytest_devmem.card.captures import Captures, Status
-from pytest_devmem.card.cards import Card
-from pytest_devmem.card.cupy.arguments import checking_module_type
-from pytest_devmem.card.cupy.driver_errors import driver_error
-from pytest_devmem.card.cupy.reads import Copies
-from pytest_devmem.card.cupy.runtime import handles
 from pytest_devmem.card.cupy.signatures import Signature, read_signature
+from pytest_devmem.card.cupy.standins import ignore
 from pytest_devmem.card.doubts import not_simulated
+from pytest_devmem.card.memory import ByteRange
+from pytest_devmem.card.simulated import SimulatedCard, StandIn
+from pytest_devmem.model.text import counted
 
-IGNORED = "ctxSetCurrent ctxDestroy devicePrimaryCtxRelease linkDestroy".split()
+# The runtime gives those from 700 on, which kernels and captures cause, the same numbers.
+ERRORS = {
+    "INVALID_VALUE": 1,
+    "INVALID_PTX": 218,
+    "FILE_NOT_FOUND": 301,
+    "NOT_FOUND": 500,
+    "ILLEGAL_ADDRESS": 700,
+    "ASSERT": 710,
+    "LAUNCH_FAILED": 719,
+    "STREAM_CAPTURE_INVALIDATED": 901,
+    "STREAM_CAPTURE_IMPLICIT": 906,
+}
+_IGNORED = "ctxSetCurrent ctxDestroy devicePrimaryCtxRelease linkDestroy".split()
+_COMPILE_PARAMETERS = ("options", "arch", "cache_dir", "extra_source", "backend")
+_LARGEST_VARIABLE = 1 << 30
+
+
+def driver_error(name: str, detail: object) -> Exception:
+    """CuPy's CUDADriverError. Its own constructor would ask the real driver for the text."""
+    from cupy_backends.cuda.api.driver import CUDADriverError
+
+    error: Exception = CUDADriverError.__new__(CUDADriverError)
+    error.args = (f"CUDA_ERROR_{name}: {detail}",)
+    error.status = ERRORS[name]  # type: ignore[attr-defined]
+    return error
 
 
 class Attribute(enum.IntEnum):
@@ -34,144 +56,217 @@ class Attribute(enum.IntEnum):
     preferred_shared_memory_carveout = 9
 
 
-class Driver:
-    """The part of the driver API that is the same whether or not kernels run.
+class Request(NamedTuple):
+    """What CuPy asks of a launch. `table` is the address of the pointers to its arguments."""
 
-    Each method in camel case stands in for CuPy's function of that name.
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+    table: int
+    cooperative: bool
+
+
+class Driver:
+    """Compiles nothing, and knows of each kernel only what its source says.
+
+    An engine's subclass overrides the public methods. The rules of a launch stay here.
     """
 
-    def __init__(self, card: Card, captures: Captures) -> None:
-        self._card, self._captures = card, captures
-        self._shared_bytes_per_block = card.attributes()["MaxSharedMemoryPerBlock"]
-        self._set_attributes: dict[tuple[int, int], int] = {}  # by kernel and attribute
+    def __init__(self, card: SimulatedCard) -> None:
+        self.card = card
+        self.sources: dict[int, str] = {}  # by module, unless it came as a file
+        self.functions: dict[int, tuple[int, str]] = {}  # the module and the name of each
+        self.signatures: dict[int, Signature] = {}  # of the functions that were not compiled
+        self._set_attributes: dict[tuple[int, int], int] = {}  # by function and attribute
 
-    def compile(self, source: str, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for CuPy's `_compile_module_with_cache`, and gives one of CuPy's modules."""
-        raise NotImplementedError
+    def stand_ins(self) -> dict[str, StandIn]:
+        """By the names of CuPy's functions, and "compile" for `_compile_module_with_cache`."""
+        blocks = self.card.model.resident_blocks
+        return dict.fromkeys(_IGNORED, ignore) | {
+            "compile": self._compile,
+            "ctxGetCurrent": _context,
+            "streamGetCtx": _context,
+            "ctxGetDevice": _native.simulated_device,
+            "moduleLoad": self.load_file,
+            "moduleLoadData": self.load,
+            "moduleUnload": self.unload,
+            "moduleGetGlobal": self.variable,
+            "moduleGetFunction": self.function,
+            "funcGetAttribute": self._get_attribute,
+            "funcSetAttribute": self._set_attribute,
+            "occupancyMaxActiveBlocksPerMultiprocessor": lambda _, *block: blocks(*block),
+            "occupancyMaxPotentialBlockSize": self._best_block,
+            "launchKernel": functools.partial(self._launch, False),
+            "launchCooperativeKernel": functools.partial(self._launch, True),
+        }
 
-    def _attribute(self, function: int, attribute: int) -> int | None:
-        """An attribute that depends on the kernel's code. None if it is not known."""
-        raise NotImplementedError
+    # Modules
 
-    def _admit(self, stream: int) -> None:
-        """Raises the driver's error for a launch that CUDA's rules on capture forbid."""
+    def _compile(
+        self,
+        source: str,
+        *args: Any,
+        name_expressions: Iterable[str] | None = None,
+        to_ltoir: bool = False,
+        **kwargs: Any,
+    ) -> Any:
         __tracebackhide__ = True
-        if status := self._captures.admit(stream):
-            name = f"STREAM_CAPTURE_{Status(status).name.upper()}"
-            raise driver_error(name, "a capture does not allow a launch on this stream")
+        if to_ltoir:
+            raise not_simulated("compiling to LTO IR")
+        options = dict(zip(_COMPILE_PARAMETERS, args, strict=False)) | kwargs
+        module = _checking_module_type()(self.count_parameters)
+        names = sorted(set(name_expressions or ()))
+        symbols = self.build(module, source, names, options)
+        self.sources[module.ptr] = source
+        if names:
+            module._set_mapping(symbols)
+        return module
 
-    def ctxGetCurrent(self, stream: int = 0) -> int:
-        return 0x100 + _native.simulated_device()
+    def build(
+        self, module: Any, source: str, names: list[str], options: dict[str, Any]
+    ) -> dict[str, str]:
+        """Loads code into a new module of CuPy's, and gives each name expression's symbol."""
+        module.load(b"")
+        return {name: name for name in names}
 
-    streamGetCtx = ctxGetCurrent
+    def load(self, image: object) -> int:
+        """The handle of a module that is given as bytes."""
+        return _native.new_handle()
 
-    def ctxGetDevice(self) -> int:
-        return _native.simulated_device()
+    def load_file(self, filename: str) -> int:
+        """The handle of a module that is given as a file."""
+        return _native.new_handle()
 
-    def funcGetAttribute(self, attribute: int, f: int) -> int:
+    def unload(self, module: int) -> None:
+        """Forgets a module."""
+        self.sources.pop(module, None)
+
+    def variable(self, module: int, name: str) -> int:
+        """The address of a module's variable. Its size is unknown, so it gets ample room."""
+        return self.card.memory.allocate_variables(_LARGEST_VARIABLE)
+
+    def function(self, module: int, name: str) -> int:
+        """The handle of one of a module's kernels."""
+        handle = _native.new_handle()
+        self.functions[handle] = module, name
+        self.signatures[handle] = read_signature(self.sources.get(module, ""), name)
+        return handle
+
+    # Attributes
+
+    def count_parameters(self, function: int) -> int:
+        """How many arguments a kernel takes, or 0 if that is not known."""
+        return self.signatures[function].parameters
+
+    def demands(self, function: int) -> tuple[int, int]:
+        """A kernel's static shared memory and most threads, or else the least strict figures."""
+        return 0, self.card.attributes["MaxThreadsPerBlock"]
+
+    def attribute(self, function: int, attribute: int) -> int | None:
+        """An attribute that depends on a kernel's code. None if only a compiler could tell."""
+        source = self.sources.get(self.functions[function][0])
+        if source and attribute == Attribute.max_threads_per_block:
+            return None if "__launch_bounds__" in source else self.demands(function)[1]
+        if source and attribute == Attribute.shared_size_bytes:
+            return None if "__shared__" in source else 0
+        return None
+
+    def _get_attribute(self, attribute: int, f: int) -> int:
         __tracebackhide__ = True
         if (f, attribute) in self._set_attributes:
             return self._set_attributes[f, attribute]
         if attribute in (Attribute.ptx_version, Attribute.binary_version):
-            return 10 * self._card.capability[0] + self._card.capability[1]
+            major, minor = self.card.model.capability
+            return 10 * major + minor
         if attribute == Attribute.cache_mode_ca:
             return 0
         if attribute == Attribute.preferred_shared_memory_carveout:
             return -1
-        value = self._attribute(f, attribute)
-        if value is None:
+        if attribute == Attribute.max_dynamic_shared_size_bytes:
+            static = self._get_attribute(Attribute.shared_size_bytes, f)
+            return self.card.shared.most_dynamic_shared(f, static)
+        if (value := self.attribute(f, attribute)) is None:
             name = {int(known): known.name for known in Attribute}.get(attribute, attribute)
             raise not_simulated(f"this kernel's attribute {name}")
         return value
 
-    def funcSetAttribute(self, f: int, attribute: int, value: int) -> None:
+    def _set_attribute(self, f: int, attribute: int, value: int) -> None:
+        __tracebackhide__ = True
+        of_shared = attribute == Attribute.max_dynamic_shared_size_bytes
+        if of_shared and not self.card.shared.request_shared(f, value, self.demands(f)[0]):
+            raise driver_error("INVALID_VALUE", f"a block cannot have {value} B of shared memory")
         self._set_attributes[f, attribute] = value
 
-    def occupancyMaxActiveBlocksPerMultiprocessor(self, func: int, blockSize: int, _: int) -> int:
-        most = self._card.threads_per_multiprocessor // max(blockSize, 1)
-        return min(most, self._card.blocks_per_multiprocessor)
+    def _best_block(self, f: int, shared_bytes: int, limit: int) -> tuple[int, int]:
+        most = self._get_attribute(Attribute.max_threads_per_block, f)
+        threads, model = min(most, limit or most), self.card.model
+        return model.resident_blocks(threads, shared_bytes) * model.multiprocessors, threads
 
-    def occupancyMaxPotentialBlockSize(self, func: int, _: int, limit: int) -> tuple[int, int]:
-        most = self.funcGetAttribute(Attribute.max_threads_per_block, func)
-        threads = min(most, limit or most)
-        blocks = self.occupancyMaxActiveBlocksPerMultiprocessor(func, threads, 0)
-        return blocks * self._card.multiprocessors, threads
+    # Launches
+
+    def _launch(self, cooperative: bool, f: int, *arguments: int) -> None:
+        __tracebackhide__ = True
+        grid_x, grid_y, grid_z, x, y, z, shared_bytes, stream, table = arguments[:9]
+        grid, block = (grid_x, grid_y, grid_z), (x, y, z)
+        if why := self.card.shared.launch_problem(f, grid, block, shared_bytes, *self.demands(f)):
+            name = self.functions[f][1]
+            raise driver_error("INVALID_VALUE", f"the kernel {name} cannot be launched: {why}")
+        work = self.work(f, Request(grid, block, shared_bytes, table, cooperative))
+        if status := self.card.queue(stream, work):
+            name = next(name for name, number in ERRORS.items() if number == status)
+            raise driver_error(name, "a capture does not allow a launch on this stream")
+
+    def work(self, function: int, request: Request) -> Callable[[], None]:
+        """What a launch does when its turn comes. The arguments are read now."""
+        signature, values = self.signatures[function], self.card.values
+        word = ctypes.c_size_t.from_address
+        # An array parameter starts with its data pointer.
+        found = (word(word(request.table + 8 * index).value).value for index in signature.written)
+        addresses = list(filter(None, found))
+
+        def leave_out() -> None:
+            __tracebackhide__ = True
+            if signature.anywhere:
+                values.forget_everything()
+            # Finding a block takes time, and only memory that holds values needs its extent.
+            arena = values.memory.arena
+            values.leave_out([values.block(a) if arena else ByteRange(a, 1) for a in addresses])
+
+        return leave_out
 
 
-class _Kernel(NamedTuple):
-    source: str  # empty if the module came as a file
-    signature: Signature
+def _context(stream: int = 0) -> int:
+    return 0x100 + _native.simulated_device()
 
 
-@final
-class DryDriver(Driver):
-    """Knows of each kernel only what its source says."""
+@functools.cache
+def _checking_module_type() -> Any:
+    """CuPy's class of modules, changed so that its kernels refuse too few arguments.
 
-    def __init__(self, card: Card, captures: Captures, copies: Copies) -> None:
-        super().__init__(card, captures)
-        self._copies = copies
-        self._sources: dict[int, str] = {}
-        self._kernels: dict[int, _Kernel] = {}
+    The driver gets a bare table of arguments, without its length, and reads an entry for each
+    of the kernel's parameters. Only the call can tell whether the table is long enough. An
+    instance is made with a function from a kernel's handle to its number of parameters.
+    """
+    from cupy.cuda import function
 
-    def compile(
-        self,
-        source: str,
-        *args: object,
-        name_expressions: Iterable[str] | None = None,
-        to_ltoir: bool = False,
-        **kwargs: object,
-    ) -> Any:
-        if to_ltoir:
-            raise not_simulated("compiling to LTO IR")
-        module = checking_module_type()(lambda f: self._kernels[f].signature.parameters)
-        module.load(b"")
-        self._sources[module.ptr] = source
-        if name_expressions:
-            module._set_mapping({name: name for name in name_expressions})
-        return module
+    class Function(function.Function):  # type: ignore[misc]
+        def __call__(self, grid: Any, block: Any, args: Any, *rest: Any, **options: Any) -> None:
+            __tracebackhide__ = True
+            args, needed = tuple(args), self.module.count_parameters(self.ptr)
+            if len(args) < needed:
+                takes = counted(needed, "argument")
+                raise TypeError(f"the kernel {self.kernel_name} takes {takes}, not {len(args)}")
+            super().__call__(grid, block, args, *rest, **options)
 
-    def _attribute(self, function: int, attribute: int) -> int | None:
-        """These are the defaults. Only a compiler can tell what a source makes of them."""
-        source = self._kernels[function].source
-        of_threads = attribute == Attribute.max_threads_per_block
-        if not source or ("__launch_bounds__" if of_threads else "__shared__") in source:
-            return None
-        return {
-            Attribute.max_threads_per_block.value: self._card.attributes()["MaxThreadsPerBlock"],
-            Attribute.shared_size_bytes.value: 0,
-            Attribute.max_dynamic_shared_size_bytes.value: self._shared_bytes_per_block,
-        }.get(attribute)
+    class Module(function.Module):  # type: ignore[misc]
+        def __init__(self, count_parameters: Callable[[int], int]) -> None:
+            super().__init__()
+            self.count_parameters = count_parameters
 
-    def moduleLoadData(self, image: object) -> int:
-        return next(handles)
+        def get_function(self, name: str | bytes) -> Function:
+            name = name.decode() if isinstance(name, bytes) else name
+            kernel = Function(self, name)
+            kernel.kernel_name = name
+            return kernel
 
-    moduleLoad = moduleLoadData
-
-    def moduleUnload(self, module: int) -> None:
-        self._sources.pop(module, None)
-
-    def moduleGetFunction(self, module: int, funcname: str) -> int:
-        function, source = next(handles), self._sources.get(module, "")
-        self._kernels[function] = _Kernel(source, read_signature(source, funcname))
-        return function
-
-    def moduleGetGlobal(self, module: int, varname: str) -> int:
-        # Its size is unknown, and it is not the pool's: any address past the card's will do.
-        return (1 << 63) - (1 << 55) + (next(handles) % 2**30 << 24)
-
-    def launchKernel(self, f: int, *arguments: int) -> None:
-        self._admit(arguments[7])
-        kernel, table, contents = self._kernels[f].signature, arguments[8], self._copies.contents
-        if kernel.anywhere and contents:
-            contents.forget_all()
-        for index in kernel.written:
-            # An array parameter starts with its data pointer.
-            slot = ctypes.c_void_p.from_address(table + 8 * index).value or 0
-            address = ctypes.c_void_p.from_address(slot).value or 0
-            if self._copies.memory.on_device(address):
-                if contents:
-                    contents.forget(address)
-            elif address:
-                doubts.meet("a kernel wrote to host memory")
-
-    launchCooperativeKernel = launchKernel
+    return Module

@@ -1,7 +1,7 @@
 """Reads inside CuPy whose answer is known, or cannot change the shape of any result.
 
-Each is matched by its function and the text of its line, so a line that a later CuPy rewrites
-goes back to being an ordinary read.
+Each is matched by its function and the whole of its line, but for a comment. So a line that a later
+CuPy adds or rewrites is an ordinary read.
 """
 
 import linecache
@@ -10,38 +10,66 @@ from collections.abc import Callable
 from types import FrameType
 
 from pytest_devmem import _native
-from pytest_devmem.card.frames import reading_frame, variables_of
+from pytest_devmem.card.reads import reading_frame, variables_of
 from pytest_devmem.measure import scope
 from pytest_devmem.measure.sites import here
 
 _RANDOM = "cupy.random._generator"
 _ALLOCATIONS_A_ROUND = 16  # of randint's retries: samples, flags, their running sum and indices
-_DISTRIBUTIONS = """
-    exponential logseries negative_binomial noncentral_chisquare noncentral_f power rayleigh
-    triangular weibull zipf"""
-# Checks of values that only raise or warn: a part of the line, and the answer that passes.
+# The conditions under which each distribution raises.
+_BAD_PARAMETERS = {
+    "logseries": ["p <= 0", "p >= 1"],
+    "negative_binomial": ["n <= 0", "p < 0", "p > 1"],
+    "noncentral_chisquare": ["df <= 0", "nonc < 0"],
+    "noncentral_f": ["dfnum <= 0", "dfden <= 0", "nonc < 0"],
+    "power": ["a < 0"],
+    "rayleigh": ["scale < 0"],
+    "triangular": ["left > mode", "mode > right", "left == right"],
+    "weibull": ["a < 0"],
+    "zipf": ["a <= 1.0"],
+}
+# Checks of values that only raise or warn: the line, and the answer that passes.
 _CHECKS: dict[tuple[str, str], dict[str, float]] = {
-    **{(_RANDOM, name): {"any(": False} for name in _DISTRIBUTIONS.split()},
-    (_RANDOM, "choice"): {"(p >= 0).all()": True, "p_sum = ": 1},
-    ("cupy._statistics.order", "nanmin"): {"isnan(res)": False},
-    ("cupy._statistics.order", "nanmax"): {"isnan(res)": False},
-    ("cupy._statistics.order", "_quantile_is_valid"): {"count_nonzero(q": 0},
-    ("cupy._statistics.meanvar", "average"): {"scl == 0": False},
-    ("cupy._statistics.histogram", "_get_bin_edges"): {"> bin_edges[1:]": False},
+    **{
+        (_RANDOM, name): {f"if cupy.any({condition}):": False for condition in conditions}
+        for name, conditions in _BAD_PARAMETERS.items()
+    },
+    (_RANDOM, "exponential"): {"if (scale < 0).any():": False},
+    (_RANDOM, "choice"): {"if not (p >= 0).all():": True, "p_sum = cupy.sum(p).get()": 1},
+    ("cupy._statistics.order", "nanmin"): {"if content.isnan(res).any():": False},
+    ("cupy._statistics.order", "nanmax"): {"if content.isnan(res).any():": False},
+    ("cupy._statistics.order", "_quantile_is_valid"): {
+        "if cupy.count_nonzero(q < 0.0) or cupy.count_nonzero(q > 1.0):": 0
+    },
+    ("cupy._statistics.meanvar", "average"): {"if cupy.any(scl == 0.0):": False},
+    ("cupy._statistics.histogram", "_get_bin_edges"): {
+        "if (bin_edges[:-1] > bin_edges[1:]).any():": False
+    },
     # The data's range places the bins, but does not count them.
     ("cupy._statistics.histogram", "_get_outer_edges"): {
-        "isfinite(": True,
-        "== last_edge": False,
-        "float(a.min())": 0,
-        "float(a.max())": 1,
+        "if not (numpy.isfinite(first_edge) and numpy.isfinite(last_edge)):": True,
+        "if not (cupy.isfinite(first_edge) and cupy.isfinite(last_edge)):": True,
+        "if first_edge == last_edge:": False,
+        "first_edge = float(a.min())": 0,
+        "last_edge = float(a.max())": 1,
     },
-    ("cupy._creation.ranges", "linspace"): {"any(step == 0)": False},
-    ("cupy._indexing.generate", "unravel_index"): {"0).any()": False},
-    ("cupy._indexing.indexing", "choose"): {"a.choose(": True},
-    ("cupy._indexing.insert", "diag_indices_from"): {"diff(arr.shape)": True},
-    ("cupy._manipulation.kind", "asarray_chkfinite"): {"isfinite(a)": True},
-    ("cupyx.scipy.ndimage._filters_core", "_check_size_footprint_structure"): {".any()": True},
-    ("cupy._math.misc", "_check_nan_inf"): {"cupy.isnan(x)": False, "cupy.isinf(x)": False},
+    ("cupy._creation.ranges", "linspace"): {"if cupy.any(step == 0):": False},
+    ("cupy._indexing.generate", "unravel_index"): {
+        "if (indices < 0).any():": False,
+        "if (indices > 0).any():": False,
+    },
+    ("cupy._indexing.indexing", "choose"): {"return a.choose(choices, out, mode)": True},
+    ("cupy._indexing.insert", "diag_indices_from"): {
+        "if not cupy.all(cupy.diff(arr.shape) == 0):": True
+    },
+    ("cupy._manipulation.kind", "asarray_chkfinite"): {"if not cupy.isfinite(a).all():": True},
+    ("cupyx.scipy.ndimage._filters_core", "_check_size_footprint_structure"): {
+        "if not footprint.any():": True
+    },
+    ("cupy._math.misc", "_check_nan_inf"): {
+        "elif cupy.isnan(x):": False,
+        "elif cupy.isinf(x):": False,
+    },
 }
 
 
@@ -93,25 +121,26 @@ def _window_size(frame: FrameType) -> int | None:
     return None if variables["size"] is None else int(variables["footprint"].size)
 
 
-_COUNTS: dict[tuple[str, str], tuple[str, Callable[[FrameType], int | None]]] = {
-    (_RANDOM, "_get_indices"): ("int(csum[-1])", _rejected_samples),
-    ("cupy._indexing.generate", "<genexpr>"): ("[tri_]", _triangle),
-    ("cupyx.scipy.ndimage._morphology", "_binary_erosion"): ("nnz = int(", _structure_size),
-    ("cupyx.scipy.ndimage._filters", "_rank_filter"): ("footprint.sum()", _window_size),
+# Counts that follow from other things: the function and the line, and what works the count out.
+_COUNTS: dict[tuple[str, str], Callable[[FrameType], int | None]] = {
+    ("_get_indices", "indices = cupy.empty((int(csum[-1]),), dtype=dtype)"): _rejected_samples,
+    ("<genexpr>", "return tuple(cupy.broadcast_to(inds, tri_.shape)[tri_]"): _triangle,
+    ("_binary_erosion", "nnz = int(cupy.count_nonzero(structure))"): _structure_size,
+    ("_rank_filter", "filter_size = int(footprint.sum())"): _window_size,
 }
 
 
 def known_answer() -> float | None:
     """The answer to the scalar read that is under way, if the code that reads is known."""
     frame = reading_frame()
-    key = (frame.f_globals.get("__name__", ""), frame.f_code.co_name) if frame else ("", "")
-    if frame is None or (key not in _CHECKS and key not in _COUNTS):
+    module = frame.f_globals.get("__name__", "") if frame else ""
+    if frame is None or not module.startswith(("cupy.", "cupyx.")):
         return None
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-    if key in _COUNTS:
-        text, count = _COUNTS[key]
-        return count(frame) if text in line else None
-    answer = next((answer for text, answer in _CHECKS[key].items() if text in line), None)
+    function = frame.f_code.co_name
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).partition("#")[0].strip()
+    if count := _COUNTS.get((function, line)):
+        return count(frame)
+    answer = _CHECKS.get((module, function), {}).get(line)
     if answer is not None:
         scope.current().guessed_valid = here()
     return answer

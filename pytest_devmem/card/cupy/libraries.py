@@ -5,17 +5,14 @@ import functools
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol, final
+from typing import Any, final
 
 from pytest_devmem import _native
-from pytest_devmem.card.cupy.reads import Copies
-from pytest_devmem.card.cupy.runtime import handles
-from pytest_devmem.card.cupy.standins import StandIn, expect, ignore, replace_all
+from pytest_devmem.card.cupy.standins import expect, ignore, replace_all
+from pytest_devmem.card.simulated import SimulatedCard, StandIn, Symbol
 from pytest_devmem.card.workspaces import models
 from pytest_devmem.card.workspaces.cusolver_queries import RESULTS, Query, queries
 from pytest_devmem.measure.imports import when_imported
-
-Symbol = tuple[StandIn, str]  # the stand-in for a C function, and the codes of its arguments
 
 _SOLVER_QUERIES = {f"{query.name}_bufferSize".lower(): query for query in queries()}
 # What ships with CUDA 12 and 13. CuPy picks its code paths by these.
@@ -57,47 +54,23 @@ _SOLVER_LOOPS = re.compile(r"cusolverDn[SDCZ](gesvd|geqrf|orgqr|ungqr)")
 _GETTERS = re.compile(r"\w*[gG]et([A-Z]\w*)?")
 
 
-class Overrides(Protocol):
-    """Replaces the dry run's stand-ins for NVIDIA's libraries. None refuses a call."""
-
-    def function(self, library: str, name: str, dry: StandIn | None) -> StandIn | None:
-        """The stand-in for a function of a library's Python wrapper."""
-
-    def symbol(self, name: str, dry: Symbol | None) -> Symbol | None:
-        """The stand-in for a C function."""
-
-    def patch_cupy(self, cupy: Any) -> None:
-        """Called once CuPy is imported and the dry run has patched it."""
-
-
-@final
-class NoOverrides:
-    """Keeps every stand-in of the dry run."""
-
-    def function(self, library: str, name: str, dry: StandIn | None) -> StandIn | None:
-        return dry
-
-    def symbol(self, name: str, dry: Symbol | None) -> Symbol | None:
-        return dry
-
-    def patch_cupy(self, cupy: Any) -> None:
-        pass
-
-
 @final
 class Libraries:
-    def __init__(self, cuda_version: int, copies: Copies, overrides: Overrides) -> None:
-        self._overrides = overrides
-        self._cuda_version = cuda_version
-        self._copies = copies
+    """Stand-ins that give handles, versions and workspace sizes, and compute nothing."""
+
+    def __init__(self, cuda_version: int, card: SimulatedCard) -> None:
+        self._cuda_version, self._card = cuda_version, card
+        self._values, self._on_device = card.values, card.memory.on_device
         self._modes: dict[tuple[str, int], int] = {}
 
     def patcher(self, library: str) -> Callable[[Any], None]:
+        """A function that puts the stand-ins into CuPy's wrapper of that library."""
+
         def patch(module: Any) -> None:
             # cupyx's solver loops are Cython, and size their workspaces through the C table.
             replace_all(
                 module,
-                lambda name: self._overrides.function(library, name, self._find(library, name)),
+                lambda name: self._card.function(library, name, self._find(library, name)),
                 in_c=lambda name: library == "cusolver" and _called_from_c(name),
             )
 
@@ -107,12 +80,13 @@ class Libraries:
 
     def _patch_table(self, module: Any) -> None:
         for name, capsule in module.__pyx_capi__.items():
-            if (dry := self.symbol(name)) and (symbol := self._overrides.symbol(name, dry)):
+            if (dry := self.symbol(name)) and (symbol := self._card.symbol(name, dry)):
                 _native.aim_capsule(capsule, _native.make_trampoline(*symbol, "s"))
 
     def symbol(self, name: str) -> Symbol | None:
+        """The stand-in for one of the few functions that CuPy calls from C."""
         if _SOLVER_LOOPS.fullmatch(name):
-            return self._copies.contents.forget_all, ""
+            return self._values.drop_uploads, ""
         if name in ("cusparseGetErrorName", "cusparseGetErrorString"):
             return lambda status: ctypes.addressof(_status_text(name, status)), "i"
         return None
@@ -129,7 +103,7 @@ class Libraries:
         if name[3:] in ("PointerMode", "MathMode", "Stream"):
             return self._mode(name)
         if _CREATES.fullmatch(name):
-            return lambda *args: next(handles)
+            return lambda *args: _native.new_handle()
         if _CONFIGURES.fullmatch(name):
             return ignore
         if name.startswith("spGEMM"):  # Both its workspace and its result are sized by values.
@@ -148,7 +122,7 @@ class Libraries:
         if library == "cublas" and name[1:] == "getrsBatched":
             return self._solve_batch
         if library == "cusparse" or "Batched" in name:  # the operands hide behind descriptors
-            return lambda *args: self._copies.contents.forget_all()
+            return lambda *args: self._values.drop_uploads()
         return self._compute
 
     def _mode(self, name: str) -> StandIn:
@@ -157,28 +131,27 @@ class Libraries:
         return lambda handle, mode: self._modes.__setitem__((name[3:], handle), mode)
 
     def _compute(self, *args: object) -> None:
-        if contents := self._copies.contents:
-            for argument in args:
-                if isinstance(argument, int) and self._copies.memory.on_device(argument):
-                    contents.forget(argument)
+        for argument in args:
+            if isinstance(argument, int) and self._on_device(argument):
+                self._values.drop_upload(argument)
 
     def _solve_batch(self, *args: int) -> None:
         """Its status tells only of bad arguments, and is written to the host."""
         *_, status, _ = args
-        self._copies.contents.forget_all()
-        if status and not self._copies.memory.on_device(status):
+        self._values.drop_uploads()
+        if status and not self._on_device(status):
             ctypes.c_int.from_address(status).value = 0
 
     def _scalar(self, *args: int) -> None:
-        if self._copies.memory.on_device(args[-1]):
-            self._copies.contents.forget(args[-1])
+        if self._on_device(args[-1]):
+            self._values.drop_upload(args[-1])
         else:
-            self._copies.unknown()
+            self._values.read_unknown()
             ctypes.memset(args[-1], 0, 4)
 
     def _read(self, *args: object) -> int:
-        self._copies.contents.forget_all()
-        self._copies.unknown()
+        self._values.drop_uploads()
+        self._values.read_unknown()
         return 0
 
 

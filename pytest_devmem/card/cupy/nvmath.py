@@ -11,29 +11,31 @@ import threading
 from types import SimpleNamespace
 from typing import Any, final
 
+from pytest_devmem import _native
 from pytest_devmem.card.cupy.cufft import Cufft
-from pytest_devmem.card.cupy.libraries import Overrides
-from pytest_devmem.card.cupy.runtime import handles
-from pytest_devmem.card.cupy.standins import StandIn, expect, ignore, replace_all
+from pytest_devmem.card.cupy.standins import expect, ignore, replace_all
 from pytest_devmem.card.doubts import not_simulated, unsimulated
+from pytest_devmem.card.simulated import SimulatedCard, StandIn
 from pytest_devmem.card.workspaces import models
 from pytest_devmem.card.workspaces.cufft import xt_plan
 from pytest_devmem.measure.imports import when_imported
 
 _FFT, _CUPY_SIDE = "nvmath.fft.fft", "cupy.fft._fft_nvmath"
 _SCOPES = "nvmath._internal.cuda_scopes"
-# Each of these bindings is refused where its use begins, as its handle is made.
+# Each of these bindings is stopped where its use begins, as its handle is made.
 _OTHER_LIBRARIES = "cublas cublasLt cudss curand cusolverDn cusolverSp cusparse cutensor".split()
 _SUPPORTED = "1.1."
 SCALING_CODE = b"\0"  # stands for the compiled callback with which CuPy scales an FFT's output
 
 
-def install(cufft: Cufft, overrides: Overrides) -> None:
-    when_imported(_FFT, lambda: _patch_nvmath(cufft, overrides), first=True)
+def install(cufft: Cufft, card: SimulatedCard) -> None:
+    """Patches each of nvmath's modules if and when it is imported."""
+    when_imported(_FFT, lambda: _patch_nvmath(cufft, card), first=True)
     when_imported(_CUPY_SIDE, _patch_cupy, first=True)
     when_imported(_SCOPES, lambda: _replace(_SCOPES, "ThreadLocalCudaScopes", _NoScopes))
     for library in _OTHER_LIBRARIES:
-        module, name = f"nvmath.bindings.{library}", "create" + "_generator" * (library == "curand")
+        module = f"nvmath.bindings.{library}"
+        name = "create_generator" if library == "curand" else "create"
         when_imported(
             module, functools.partial(_replace, module, name, unsimulated(f"{module}.{name}"))
         )
@@ -73,7 +75,7 @@ class _Bindings:
         return self._cufft.version
 
     def create(self) -> int:
-        return next(handles)
+        return _native.new_handle()
 
     def xt_make_plan_many(self, plan: int, rank: int, shape: list[int], *rest: int) -> int:
         _, _, _, source, _, _, _, target, batch, kind = rest
@@ -96,7 +98,7 @@ class _Scopes:
         return contextlib.nullcontext((None, SimpleNamespace(data=None)))
 
 
-def _patch_nvmath(cufft: Cufft, overrides: Overrides) -> None:
+def _patch_nvmath(cufft: Cufft, card: SimulatedCard) -> None:
     if not _version().startswith(_SUPPORTED):
         return
     import cupy
@@ -121,7 +123,7 @@ def _patch_nvmath(cufft: Cufft, overrides: Overrides) -> None:
         return hold
 
     def find(name: str) -> StandIn | None:
-        return overrides.function("nvmath.cufft", name, getattr(bindings, name, None))
+        return card.function("nvmath.cufft", name, getattr(bindings, name, None))
 
     replace_all(fft.cufft, find, in_c=lambda name: False)
     fft.ThreadLocalCudaScopes = _Scopes

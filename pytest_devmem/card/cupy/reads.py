@@ -1,98 +1,58 @@
-"""CuPy's copies between simulated and real memory."""
+"""What CuPy knows of its reads of device values: their type, and sometimes their answer."""
 
 import ctypes
+import sys
 import threading
-import weakref
-from typing import Any
+from typing import Any, final
 
-from pytest_devmem import _native
 from pytest_devmem.card.cupy.known_answers import known_answer
-from pytest_devmem.card.memory import Memory
-from pytest_devmem.card.reads import Reads, zero
+from pytest_devmem.card.memory import ByteRange
+from pytest_devmem.card.reads import take_assumed
+from pytest_devmem.card.values import Values
 from pytest_devmem.measure import scope
-from pytest_devmem.measure.sites import here
-from pytest_devmem.model.caveats import Assumption
 
 
-class Copies(Reads):
-    """Copies and memsets. Of what goes to the device, only small uploads are remembered."""
+@final
+class ArrayReader:
+    """The `Reader` of CuPy's copies."""
 
-    def __init__(self, memory: Memory) -> None:
-        super().__init__(memory)
-        self._thread = threading.local()
-        self._guess: tuple[weakref.ref[scope.Scope], int] | None = None  # the latest, and its site
-
-    def copy(self, target: int, source: int, size: int) -> None:
-        """The addresses decide the direction: CuPy often passes "default" as the kind."""
-        if not size:
-            return
-        from_device = self.memory.on_device(source)
-        if not self.memory.on_device(target):
-            if from_device:
-                self._download(target, source, size)
-            else:
-                ctypes.memmove(target, source, size)
-        elif from_device or self._host_may_be_made_up():
-            self.contents.forget(target, size)
-        else:
-            self.contents.upload(target, source, size)
-
-    def _host_may_be_made_up(self) -> bool:
-        """Whether the host's bytes may stem from a read that was answered with a guess."""
-        return bool(scope.current().doubt) or self.guessed_here()
-
-    def guessed_here(self) -> bool:
-        """Whether a read by the user's running expression was answered from `known_answers`."""
-        if self._guess is None:
-            return False
-        guessing_scope, site = self._guess
-        return guessing_scope() is scope.current() and site == _native.current_site()
-
-    def fill(self, target: int, byte: int, size: int) -> None:
-        """A memset."""
-        self.contents.forget(target, size)
-
-    def copy_2d(
-        self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int
-    ) -> None:
-        if self.memory.on_device(target):
-            self.contents.forget(target, target_pitch * rows)
-        elif self.memory.on_device(source):
-            self.unknown(source)
-            for row in range(rows):
-                ctypes.memset(target + row * target_pitch, 0, width)
-        else:
-            for row in range(rows):
-                ctypes.memmove(target + row * target_pitch, source + row * source_pitch, width)
-
-    def _download(self, target: int, source: int, size: int) -> None:
-        data = self.contents.read(source, size) or self._answer(size)
-        if data:
-            ctypes.memmove(target, data, size)
-            return
-        self.unknown(source)
-        zero(target, size)
+    def __init__(self, values: Values) -> None:
+        self._values, self._thread = values, threading.local()
 
     def _scalar_type(self, size: int) -> Any:
         """The dtype of the download that is under way, or None if it is not of one item."""
         dtype = getattr(self._thread, "dtype", None)
         return dtype if dtype is not None and dtype.itemsize == size else None
 
-    def _answer(self, size: int) -> bytes | None:
-        dtype = self._scalar_type(size)
-        if dtype is None:
-            return None
-        value = getattr(self._thread, "answer", None)
-        if value is None:
-            value = known_answer()
-        if value is not None:
-            self._guess = weakref.ref(scope.current()), _native.current_site()
-        elif scope.current().assumed:
-            value = scope.current().assumed.pop(0)
-            if dtype.kind in "biu" and dtype.type(value) != value:
-                raise ValueError(f"assume_values: {value!r} does not fit this read of {dtype}")
-            scope.current().assumptions.append(Assumption(repr(value), here()))
-        return None if value is None else bytes(dtype.type(value).tobytes())
+    def answer(self, read: ByteRange) -> bytes:
+        """Only a single item can have an answer: a known one, or else one that the test gives."""
+        __tracebackhide__ = True
+        dtype = self._scalar_type(read.size)
+
+        def encode(value: Any) -> bytes | None:
+            item = dtype.type(value)
+            return None if dtype.kind in "biu" and item != value else bytes(item.tobytes())
+
+        if dtype is not None:
+            value = getattr(self._thread, "answer", None) or known_answer()
+            if value is not None:
+                self._values.note_guess()
+                return bytes(dtype.type(value).tobytes())
+            if scope.current().assumed:
+                return take_assumed(str(dtype), encode)
+        self._values.read_unknown(read.address)
+        return b""
+
+    def received(self, written: ByteRange) -> None:
+        """Keeps the answers of `assume_values` in step with the reads that they were meant for.
+
+        A computed value needs no answer, but a dry run might have spent one on it. If the next
+        answer differs from the value, there is no telling which reads the rest belong to.
+        """
+        answers = scope.current().assumed
+        if answers and (dtype := self._scalar_type(written.size)) is not None:
+            value = sys.modules["numpy"].frombuffer(ctypes.string_at(*written), dtype).item()
+            del answers[: 1 if value == answers[0] else None]
 
     def watch_arrays(self, array: Any) -> None:
         """A copy knows no dtype and no purpose, so the array's methods pass them down."""

@@ -1,24 +1,23 @@
-"""The CUDA runtime API. Each public method stands in for CuPy's function of that name."""
+"""CuPy's wrapper of the CUDA runtime, translated into calls of the simulated card."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any, final
 
 from pytest_devmem import _native
-from pytest_devmem.card import doubts
-from pytest_devmem.card.captures import Captures, Mode, Work
-from pytest_devmem.card.cards import Card
-from pytest_devmem.card.cupy.reads import Copies
+from pytest_devmem.card.copies import Rows
+from pytest_devmem.card.cupy.standins import ignore
 from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.card.memory import MEMORY_TYPES
+from pytest_devmem.card.reads import Reader
+from pytest_devmem.card.simulated import SimulatedCard, StandIn
 
 # These calls and hints change nothing on a simulated card.
-IGNORED = """
+_IGNORED = """
     _ensure_context _deviceEnsurePeerAccess deviceEnablePeerAccess deviceDisablePeerAccess
     memPoolTrimTo profilerStart profilerStop graphUpload""".split()
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_DEVICE = 1, 2, 101
-_WAIT_EXTERNAL, _HOST, _KINDS_OF_ADVICE = 1, -1, range(1, 7)
-_CAPABILITY = (75, 76)  # attributes that CuPy exports no name for
+_HOST, _KINDS_OF_ADVICE = -1, range(1, 7)
+_RELAXED_MODE, _INVALIDATED_STATE = 2, 2
 _PROPERTIES = {
     "major": "ComputeCapabilityMajor",
     "minor": "ComputeCapabilityMinor",
@@ -35,8 +34,6 @@ _PROPERTIES = {
     "integrated": "Integrated",
 }
 
-handles = itertools.count(1 << 32)
-
 
 class Facts(dict[str, Any]):
     """What is known of the card. Asking for anything else is not simulated."""
@@ -45,23 +42,22 @@ class Facts(dict[str, Any]):
         raise not_simulated(f"the device attribute {key}")
 
 
+def stand_ins(api: Any, version: int, card: SimulatedCard, reader: Reader) -> dict[str, StandIn]:
+    """The stand-ins for the functions of the module `api`, by name."""
+    runtime = _Runtime(api, version, card, reader)
+    methods = {name: getattr(runtime, name) for name in vars(_Runtime)}
+    return methods | dict.fromkeys(_IGNORED, ignore)
+
+
 @final
-class CudaRuntime:
-    def __init__(
-        self, api: Any, version: int, card: Card, total: int, copies: Copies, captures: Captures
-    ) -> None:
-        self._api, self._version, self._card, self._total = api, version, card, total
-        self._copies, self._memory = copies, copies.memory
-        self._shared = copies.memory.shared
-        self._gpus = self._shared.gpus
-        self._attributes = card.attributes()
-        self._numbered = {
-            getattr(api, f"cudaDevAttr{name}", None): value
-            for name, value in self._attributes.items()
-        } | dict(zip(_CAPABILITY, card.capability, strict=True))
-        self._captures = captures
+class _Runtime:
+    """Each method in CUDA's spelling stands in for CuPy's function of that name."""
+
+    def __init__(self, api: Any, version: int, card: SimulatedCard, reader: Reader) -> None:
+        self._api, self._version, self._card, self._reader = api, version, card, reader
+        self._memory, self._streams, self._gpus = card.memory, card.streams, card.gpus
         self._pool_settings: dict[tuple[int, int], int] = {}
-        self._pools = [next(handles) for _ in range(self._gpus)]
+        self._pools = [_native.new_handle() for _ in range(card.gpus)]
 
     def _check(self, condition: object, status: int) -> None:
         __tracebackhide__ = True
@@ -69,14 +65,9 @@ class CudaRuntime:
             raise self._api.CUDARuntimeError(status)
 
     def _obey(self, status: int) -> None:
-        """Raises the error, if any, that one of the rules of capture gave."""
+        """Raises the error, if any, that the card gave."""
         __tracebackhide__ = True
         self._check(not status, status)
-
-    def _queue(self, stream: int, work: Work) -> None:
-        __tracebackhide__ = True
-        self._obey(self._captures.check_use(stream))
-        self._captures.queue(stream, work)
 
     def runtimeGetVersion(self) -> int:
         return self._version
@@ -102,25 +93,24 @@ class CudaRuntime:
 
     def deviceGetAttribute(self, attrib: int, device: int) -> int:
         self._check(0 <= device < self._gpus, _INVALID_DEVICE)
-        if attrib not in self._numbered:
-            raise not_simulated(f"deviceGetAttribute({attrib})")
-        return self._numbered[attrib]
+        return self._card.attribute(attrib)
 
     def getDeviceProperties(self, device: int) -> Facts:
         self._check(0 <= device < self._gpus, _INVALID_DEVICE)
+        facts = self._card.attributes
         return Facts(
-            {key: self._attributes[name] for key, name in _PROPERTIES.items()},
-            name=f"{self._card.name} (simulated)".encode(),
-            totalGlobalMem=self._total,
-            maxThreadsDim=(1024, 1024, 64),
-            maxGridSize=(2**31 - 1, 65535, 65535),
+            {key: facts[name] for key, name in _PROPERTIES.items()},
+            name=self._card.name.encode(),
+            totalGlobalMem=self._card.total,
+            maxThreadsDim=tuple(facts[f"MaxBlockDim{axis}"] for axis in "XYZ"),
+            maxGridSize=tuple(facts[f"MaxGridDim{axis}"] for axis in "XYZ"),
         )
 
     def deviceGetPCIBusId(self, device: int) -> str:
-        return f"0000:{device + 1:02x}:00.0"
+        return self._card.bus_id(device)
 
     def deviceSynchronize(self) -> None:
-        self._obey(self._captures.check_device_wait())
+        self._obey(self._streams.query_device())
 
     # Memory
 
@@ -129,36 +119,36 @@ class CudaRuntime:
         return address or 0
 
     def malloc(self, size: int) -> int:
-        self._obey(self._captures.check_unsafe_call())
-        return size and self._obtained(self._memory.allocate(size, self.getDevice()))
+        self._obey(self._streams.check_unsafe_call())
+        return size and self._obtained(self._memory.allocate(size))
 
     def mallocAsync(self, size: int, stream: int) -> int:
-        self._obey(self._captures.admit(stream))
-        return size and self._obtained(self._memory.allocate(size, self.getDevice(), "async"))
+        self._obey(self._streams.admit(stream))
+        return size and self._obtained(self._memory.allocate(size, "async"))
 
     def mallocFromPoolAsync(self, size: int, pool: int, stream: int) -> int:
         return self.mallocAsync(size, stream)
 
     def mallocManaged(self, size: int, flags: int = 1) -> int:
-        self._obey(self._captures.check_unsafe_call())
-        return self._obtained(self._memory.map(size, self.getDevice(), "managed"))
+        self._obey(self._streams.check_unsafe_call())
+        return self._obtained(self._memory.map(size, "managed"))
 
     def hostAlloc(self, size: int, flags: int) -> int:
-        self._obey(self._captures.check_unsafe_call())
-        return self._obtained(self._memory.map(size, self.getDevice(), "pinned"))
+        self._obey(self._streams.check_unsafe_call())
+        return self._obtained(self._memory.map(size, "pinned"))
 
     def hostRegister(self, ptr: int, size: int, flags: int) -> None:
-        self._obey(self._captures.check_unsafe_call())
-        self._memory.register(ptr, size, self.getDevice())
+        self._obey(self._streams.check_unsafe_call())
+        self._memory.register(ptr, size)
 
     def free(self, ptr: int) -> None:
-        self._obey(self._captures.check_unsafe_call())
+        self._obey(self._streams.check_unsafe_call())
         self._check(not ptr or self._memory.free(ptr), _INVALID_VALUE)
 
     freeHost = hostUnregister = free
 
     def freeAsync(self, ptr: int, stream: int) -> None:
-        self._obey(self._captures.admit(stream))
+        self._obey(self._streams.admit(stream))
         self._check(not ptr or self._memory.free(ptr), _INVALID_VALUE)
 
     def memAdvise(self, devPtr: int, count: int, advice: int, device: int) -> None:
@@ -168,12 +158,12 @@ class CudaRuntime:
         self._check(_HOST <= dstDevice < self._gpus, _INVALID_DEVICE)
 
     def memGetInfo(self) -> tuple[int, int]:
-        return max(0, self._total - self._shared.used(self.getDevice())), self._total
+        return self._card.shared.free_and_total()
 
     def pointerGetMemoryType(self, ptr: int) -> int:
         entry = self._memory.find(ptr)
         if entry is None:
-            return 2 if self._memory.on_device(ptr) else 0
+            return MEMORY_TYPES["device"] if self._memory.on_device(ptr) else 0
         return MEMORY_TYPES[entry.kind]
 
     def pointerGetAttributes(self, ptr: int) -> Any:
@@ -197,24 +187,24 @@ class CudaRuntime:
     def memPoolGetAttribute(self, pool: int, attr: int) -> int:
         api = self._api
         if attr in (api.cudaMemPoolAttrReservedMemCurrent, api.cudaMemPoolAttrUsedMemCurrent):
-            return self._memory.async_bytes(self._pools.index(pool))
+            wanted = ("async", self._pools.index(pool))
+            return sum(e.size for e in self._memory.allocations() if (e.kind, e.device) == wanted)
         if attr == api.cudaMemPoolAttrReleaseThreshold or (pool, attr) in self._pool_settings:
             return self._pool_settings.get((pool, attr), 0)
         raise not_simulated(f"memPoolGetAttribute({attr})")
 
     # Copies
 
-    def memcpy(self, dst: int, src: int, size: int, kind: int) -> None:
-        self._obey(self._captures.check_use(0))
-        self._copies.copy(dst, src, size)
+    def memcpy(self, dst: int, src: int, size: int, kind: int, stream: int = 0) -> None:
+        __tracebackhide__ = True
+        self._obey(self._card.copies.copy(dst, src, size, stream, self._reader))
 
-    def memcpyAsync(self, dst: int, src: int, size: int, kind: int, stream: int) -> None:
-        self._queue(stream, lambda: self._copies.copy(dst, src, size))
+    memcpyAsync = memcpy
 
     def memcpyPeer(
         self, dst: int, dstDevice: int, src: int, srcDevice: int, size: int, stream: int = 0
     ) -> None:
-        self._queue(stream, lambda: self._copies.copy(dst, src, size))
+        self.memcpy(dst, src, size, 0, stream)
 
     memcpyPeerAsync = memcpyPeer
 
@@ -229,67 +219,64 @@ class CudaRuntime:
         kind: int,
         stream: int = 0,
     ) -> None:
-        self._queue(stream, lambda: self._copies.copy_2d(dst, dpitch, src, spitch, width, height))
+        target, source = Rows(dst, dpitch), Rows(src, spitch)
+        self._obey(self._card.copies.copy_rows(height, width, target, source, stream))
 
     memcpy2DAsync = memcpy2D
 
     def memset(self, ptr: int, value: int, size: int, stream: int = 0) -> None:
-        self._queue(stream, lambda: self._copies.fill(ptr, value, size))
+        self._obey(self._card.copies.fill(ptr, value, size, stream))
 
     memsetAsync = memset
 
-    # Streams, events and graphs. Work that is not captured is finished as soon as it is queued.
+    # Streams, events and graphs
 
     def streamCreate(self, flags: int = 0, priority: int = 0) -> int:
-        return self._shared.create_stream(flags, priority)
+        return self._streams.create(flags, priority)
 
     streamCreateWithFlags = streamCreateWithPriority = streamCreate
 
     def streamDestroy(self, stream: int) -> None:
-        self._captures.forget_stream(stream)
-        self._shared.destroy_stream(stream)
+        self._streams.destroy(stream)
 
     def streamGetFlags(self, stream: int) -> int:
-        return self._shared.stream_settings(stream)[0]
+        return self._streams.settings(stream)[0]
 
     def streamGetPriority(self, stream: int) -> int:
-        return self._shared.stream_settings(stream)[1]
+        return self._streams.settings(stream)[1]
 
     def streamQuery(self, stream: int) -> int:
-        return int(self._captures.check_not_captured(stream) or self._captures.check_unsafe_call())
+        return self._streams.query_stream(stream)
 
     def streamSynchronize(self, stream: int) -> None:
         self._obey(self.streamQuery(stream))
 
     def eventQuery(self, event: int) -> int:
-        return int(self._captures.check_event_read(event) or self._captures.check_unsafe_call())
+        return self._streams.query_event(event)
 
     def eventSynchronize(self, event: int) -> None:
         self._obey(self.eventQuery(event))
 
     def eventCreate(self, flags: int = 0) -> int:
-        return next(handles)
+        return _native.new_handle()
 
     eventCreateWithFlags = eventCreate
 
     def eventDestroy(self, event: int) -> None:
-        self._captures.forget_event(event)
+        self._streams.forget_event(event)
 
     def eventRecord(self, event: int, stream: int) -> None:
-        self._obey(self._captures.check_use(stream))
-        self._captures.record(event, stream)
+        self._obey(self._streams.record(event, stream, 0))
 
     def streamWaitEvent(self, stream: int, event: int, flags: int = 0) -> None:
-        self._obey(self._captures.check_wait(stream, event, external=flags == _WAIT_EXTERNAL))
-        self._captures.wait(stream, event)
+        self._obey(self._streams.wait(stream, event, flags))
 
     def eventElapsedTime(self, start: int, end: int) -> float:
-        self._obey(self._captures.check_event_read(start) or self._captures.check_event_read(end))
-        doubts.meet("a device time was read")
+        self._obey(self._card.read_time(start, end))
         return 0.0
 
     def launchHostFunc(self, stream: int, callback: Callable[[int], object], arg: int) -> None:
-        self._queue(stream, lambda: callback(arg))
+        self._obey(self._card.queue(stream, lambda: callback(arg)))
 
     def _launchHostFuncUnmanaged(self, stream: int, call: tuple[Any, Any]) -> None:
         self.launchHostFunc(stream, *call)
@@ -297,34 +284,31 @@ class CudaRuntime:
     def streamAddCallback(
         self, stream: int, callback: Callable[..., object], arg: int, flags: int = 0
     ) -> None:
-        self._obey(self._captures.check_not_captured(stream))
-        self._queue(stream, lambda: callback(stream, 0, arg))
+        self._obey(self._streams.check_not_captured(stream))
+        callback(stream, 0, arg)
 
-    def streamBeginCapture(self, stream: int, mode: int = Mode.relaxed) -> None:
-        self._check(mode in list(Mode), _INVALID_VALUE)
-        self._obey(self._captures.check_begin(stream))
-        self._captures.begin(stream, mode)
+    def streamBeginCapture(self, stream: int, mode: int = _RELAXED_MODE) -> None:
+        self._obey(self._streams.begin_capture(stream, mode))
 
     def streamIsCapturing(self, stream: int) -> int:
-        self._obey(self._captures.check_status_query(stream))
-        if self._captures.is_invalidated(stream):
-            # CUDA reports this state without an error, and CuPy raises for it.
+        status, state = self._streams.capture_status(stream)
+        self._obey(status)
+        if state == _INVALIDATED_STATE:  # CUDA reports it without an error, and CuPy raises.
             raise RuntimeError("an earlier error has invalidated the capture on this stream")
-        return stream in self._captures
+        return bool(state)
 
     def streamEndCapture(self, stream: int) -> int:
-        self._obey(self._captures.check_end(stream))
-        return self._captures.end(stream)
+        status, graph = self._card.end_capture(stream)
+        self._obey(status)
+        return graph
 
     def graphInstantiate(self, graph: int) -> int:
-        return self._captures.instantiate(graph)
+        return self._card.instantiate(graph)
 
     def graphDestroy(self, graph: int) -> None:
-        self._captures.destroy(graph)
+        self._card.destroy_graph(graph)
 
     graphExecDestroy = graphDestroy
 
     def graphLaunch(self, graphExec: int, stream: int) -> None:
-        self._obey(self._captures.admit(stream))
-        self._copies.contents.forget_all()  # its kernels may write anywhere
-        self._captures.launch(graphExec, stream)
+        self._obey(self._card.launch_graph(graphExec, stream))

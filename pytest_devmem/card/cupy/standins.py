@@ -7,16 +7,15 @@ from typing import Any
 from pytest_devmem import _native
 from pytest_devmem.backends.cupy.private import aim
 from pytest_devmem.card.doubts import unsimulated
+from pytest_devmem.card.simulated import StandIn
 from pytest_devmem.card.workspaces.models import Workspace
-
-StandIn = Callable[..., Any]
 
 # These only compute, or report how the wheel was built.
 _KEPT = ("check_status", "get_build_version", "_is_cuda_python", "is_cuda_python_build")
 
 
 def ignore(*args: object, **kwargs: object) -> None:
-    pass
+    """Stands in for a call that changes nothing on a simulated card."""
 
 
 def replace_all(

@@ -8,10 +8,8 @@ from typing import Any
 from pytest_devmem import _native
 from pytest_devmem.backends.torch import builds
 from pytest_devmem.card import free_memory
-from pytest_devmem.card.captures import Captures
-from pytest_devmem.card.cards import Card
 from pytest_devmem.card.doubts import unsimulated
-from pytest_devmem.card.reads import Reads
+from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.card.torch import other_builds
 from pytest_devmem.card.torch.calls import Calls
 from pytest_devmem.errors import Unsupported
@@ -39,44 +37,41 @@ def check_unused() -> None:
             raise Unsupported(_USED_TOO_EARLY)
 
 
-def attach(card: Card, total: int, reads: Reads, captures: Captures) -> None:
-    """Waits for PyTorch's import. `total` is the memory that each card reports."""
+def attach(card: SimulatedCard) -> None:
+    """Waits for PyTorch's import."""
     calls = Calls()
-    when_imported("torch._C", functools.partial(_attach, calls, card, total, reads, captures))
-    when_imported("torch", functools.partial(_finish, calls))
+    when_imported("torch._C", functools.partial(_attach, calls, card))
+    when_imported("torch", functools.partial(_finish, calls, card))
     early = is_loaded("torch") and not builds.why_not_traced()
     # PyTorch counts the GPUs only once, so a count from before now is there to stay.
-    if early and sys.modules["torch"]._C._cuda_getDeviceCount() != reads.memory.shared.gpus:
+    if early and sys.modules["torch"]._C._cuda_getDeviceCount() != card.gpus:
         raise Unsupported(_USED_TOO_EARLY)
 
 
-def _attach(calls: Calls, card: Card, total: int, reads: Reads, captures: Captures) -> None:
+def _attach(calls: Calls, card: SimulatedCard) -> None:
     if builds.why_not_traced():
         return
     # A run with no PyTorch is spared these imports.
-    from pytest_devmem.card.torch import blas, compilers, device, libraries, runtime
-    from pytest_devmem.card.torch.reads import TensorCopies
+    from pytest_devmem.card.torch import compilers, device, libraries, runtime
 
     # PyTorch would store the compiler's made-up code, for a later run on a card to load.
     os.environ["USE_PYTORCH_KERNEL_CACHE"] = "0"
-    shared, cuda = reads.memory.shared, builds.cuda_release()
+    cuda = builds.cuda_release()
     calls.leave_unsimulated(_NVIDIA)
     calls.keep(_TEXT_AND_VERSIONS)
-    _native.add_runtime_stand_ins(shared, total)
-    device.install(calls, card, total, shared.gpus, cuda)
-    runtime.install(calls, captures, cuda)
-    blas.install(calls)
+    _native.add_runtime_stand_ins(card.shared)
+    device.install(calls, card, cuda)
+    runtime.install(calls, card, cuda)
     libraries.install(calls, card)
-    calls.serve_methods(TensorCopies(reads, captures))
     compilers.install()
     free_memory.watch_torch()
     folder = os.path.join(os.path.dirname(sys.modules["torch._C"].__file__ or ""), "lib", "")
-    calls.functions.add(reads.lend)
-    _native.attach_to_torch(os.fsencode(folder), reads.lend)
-    when_imported("torch.cuda", functools.partial(_replace_nvml, shared.gpus), first=True)
+    calls.functions.add(card.values.lend)
+    _native.attach_to_torch(os.fsencode(folder), card.values.lend)
+    when_imported("torch.cuda", functools.partial(_replace_nvml, card.gpus), first=True)
 
 
-def _finish(calls: Calls) -> None:
+def _finish(calls: Calls, card: SimulatedCard) -> None:
     if builds.why_not_traced():
         other_builds.install()
         return
@@ -86,6 +81,8 @@ def _finish(calls: Calls) -> None:
     autograd.install()
     for function in calls.functions:
         never_compiled(function)
+    if card.engine:
+        card.engine.patch("torch")
 
 
 def _replace_nvml(gpus: int) -> None:

@@ -58,7 +58,7 @@ class Calls:
 
     def leave_unsimulated(self, names: str) -> None:
         """The call fails, and the test is skipped with its name."""
-        _add(names, StandInKind.refuse, function=_raise_not_simulated)
+        _add(names, StandInKind.unsimulated, function=_raise_not_simulated)
         self.functions.add(_raise_not_simulated)
 
     def keep(self, names: str) -> None:
@@ -67,7 +67,7 @@ class Calls:
 
     def succeed(self, names: str) -> None:
         """The call does nothing, and returns success."""
-        _add(names, StandInKind.constant)
+        _add(names, StandInKind.succeed)
 
     def writes(self, names: str, index: int, data: bytes) -> None:
         """The call copies `data` to the pointer in the argument at `index`."""
@@ -84,11 +84,6 @@ class Calls:
         the call fail, and is then raised in place of PyTorch's own error.
         """
         _add(names, StandInKind.python, 0, _argument_codes(function), function)
-        self.functions.add(function)
-
-    def serve_in_capture(self, names: str, function: Served) -> None:
-        """As `serve` while any stream is being captured, and as `succeed` otherwise."""
-        _add(names, StandInKind.python_in_capture, 0, _argument_codes(function), function)
         self.functions.add(function)
 
     def serve_methods(self, owner: object) -> None:

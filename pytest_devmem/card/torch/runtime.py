@@ -7,76 +7,52 @@ import ctypes
 import struct
 from typing import final
 
-from pytest_devmem.card import doubts
-from pytest_devmem.card.captures import Captures
-from pytest_devmem.card.torch.calls import Calls, set_int, set_word
+from pytest_devmem.card.simulated import SimulatedCard
+from pytest_devmem.card.torch.calls import Calls, Int, set_int, set_word
+from pytest_devmem.card.torch.reads import TensorReader
 
 # These only register kernels or describe errors, and need no driver.
 _KEPT = """
     __cudaRegister* __cudaUnregister* __cudaInitModule cudaGetErrorString cudaGetErrorName
     nvrtcGetErrorString"""
-# Kernels compute nothing, and work is finished as soon as it is queued.
-_LAUNCHES = """
-    __cudaPushCallConfiguration __cudaPopCallConfiguration __cudaGetKernel __cudaLaunchKernel
-    cudaLaunchKernel cudaLaunchKernelExC cudaLaunchCooperativeKernel cuLaunchKernel
-    cuLaunchCooperativeKernel cudaFuncSetAttribute cuFuncSetAttribute cuFuncSetCacheConfig
-    cuTensorMapEncodeTiled cudaMemcpyToSymbol cudaMemsetAsync cudaMemset cudaMemcpyPeerAsync
-    cudaGetLastError cudaPeekAtLastError cudaDeviceSynchronize cudaStreamSynchronize
-    cudaStreamQuery cudaEventSynchronize cudaEventQuery cudaEventDestroy"""
 # Settings and hints that change no size.
 _SETTINGS = """
-    cudaDeviceEnablePeerAccess cudaThreadExchangeStreamCaptureMode cudaProfilerStart
+    cudaDeviceEnablePeerAccess cuFuncSetCacheConfig cuTensorMapEncodeTiled cudaProfilerStart
     cudaProfilerStop cudaMemPoolSetAttribute cudaMemPoolSetAccess cudaMemPoolTrimTo
     cudaDeviceSetGraphMemAttribute cuInit cuCtxSetCurrent cuMemMap cuMemUnmap cuMemSetAccess
-    cuModuleUnload cuLogsRegisterCallback cuLogsUnregisterCallback"""
+    cuModuleUnload cuLogsRegisterCallback cuLogsUnregisterCallback cudaMemcpyToSymbol"""
 _HANDLES = """
     cudaEventCreate cudaEventCreateWithFlags cuDevicePrimaryCtxRetain cuModuleLoadData
     cuModuleLoadDataEx cuModuleGetFunction nvrtcCreateProgram"""
-_ILLEGAL_STATE = 401
 _LARGE_PAGE = 2 << 20
 _HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 @final
-class _Graphs:
+class _Runtime:
     """Each public method stands in for the C function of that name."""
 
-    def __init__(self, captures: Captures) -> None:
-        self._captures = captures
+    def __init__(self, card: SimulatedCard) -> None:
+        self._card, self._reader = card, TensorReader(card.values)
 
-    def cudaStreamBeginCapture(self, stream: int) -> int | None:
-        if stream in self._captures:
-            return _ILLEGAL_STATE
-        self._captures.begin(stream)
-        return None
+    def cudaMemcpy(self, target: int, source: int, size: int) -> int:
+        __tracebackhide__ = True
+        return self._card.copies.copy(target, source, size, 0, self._reader)
 
-    def cudaStreamEndCapture(self, stream: int, graph: int) -> int | None:
-        if stream not in self._captures:
-            return _ILLEGAL_STATE
-        set_word(graph, self._captures.end(stream))
-        return None
+    def cudaMemcpyAsync(self, target: int, source: int, size: int, kind: Int, stream: int) -> int:
+        __tracebackhide__ = True
+        return self._card.copies.copy(target, source, size, stream, self._reader)
+
+    def cudaStreamEndCapture(self, stream: int, graph: int) -> int:
+        status, handle = self._card.end_capture(stream)
+        set_word(graph, handle)
+        return status
 
     def cudaGraphInstantiateWithFlags(self, executable: int, graph: int) -> None:
-        set_word(executable, self._captures.instantiate(graph))
+        set_word(executable, self._card.instantiate(graph))
 
-    def cudaGraphLaunch(self, executable: int, stream: int) -> None:
-        __tracebackhide__ = True
-        self._captures.launch(executable, stream)
-
-    def cudaGraphDestroy(self, graph: int) -> None:
-        self._captures.destroy(graph)
-
-    cudaGraphExecDestroy = cudaGraphDestroy
-
-    def cudaLaunchHostFunc(self, stream: int, function: int, argument: int) -> None:
-        self._captures.queue(stream, lambda: _HOST_FUNCTION(function)(argument))
-
-
-def elapsed_time(milliseconds: int) -> None:
-    """No kernel runs, so a time between two events is as unknown as a value."""
-    __tracebackhide__ = True
-    doubts.meet("a device time was read")
-    ctypes.c_float.from_address(milliseconds).value = 0
+    def cudaLaunchHostFunc(self, stream: int, function: int, argument: int) -> int:
+        return self._card.queue(stream, lambda: _HOST_FUNCTION(function)(argument))
 
 
 def _install_compiler(calls: Calls, cuda: tuple[int, ...]) -> None:
@@ -92,19 +68,18 @@ def _install_compiler(calls: Calls, cuda: tuple[int, ...]) -> None:
     calls.writes("nvrtcGetPTX nvrtcGetCUBIN", 1, b"\0")
 
 
-def install(calls: Calls, captures: Captures, cuda: tuple[int, ...]) -> None:
+def install(calls: Calls, card: SimulatedCard, cuda: tuple[int, ...]) -> None:
     """`cuda` is the version that PyTorch was built for."""
     calls.keep(_KEPT)
-    calls.succeed(f"{_LAUNCHES} {_SETTINGS}")
+    calls.succeed(_SETTINGS)
     calls.makes_handle(_HANDLES)
     calls.writes("cuCtxGetCurrent", 0, struct.pack("Q", 1))
     calls.writes("cuMemGetAllocationGranularity", 0, struct.pack("Q", _LARGE_PAGE))
     calls.writes("cudaDeviceGetGraphMemAttribute", 2, struct.pack("Q", 0))
     calls.writes("cudaGraphGetNodes", 2, struct.pack("Q", 1))  # PyTorch warns of an empty graph.
-    calls.serve("cudaEventElapsedTime", elapsed_time)
-    calls.serve_in_capture("cudaEventRecord cudaEventRecordWithFlags", captures.record)
-    calls.serve_in_capture("cudaStreamWaitEvent", captures.wait)
-    calls.serve_methods(_Graphs(captures))
+    calls.serve("cudaGraphLaunch", card.launch_graph)
+    calls.serve("cudaGraphDestroy cudaGraphExecDestroy", card.destroy_graph)
+    calls.serve_methods(_Runtime(card))
     _install_compiler(calls, cuda)
     # An out-of-memory message lists the card's other processes, of which there are none.
     calls.succeed("nvmlInit_v2 nvmlDeviceGetHandleByPciBusId_v2 nvmlDeviceGetGpuFabricInfoV")

@@ -97,10 +97,12 @@ class Recurrent(NamedTuple):
 
     @property
     def projects(self) -> bool:
+        """Whether each cell has a matrix that narrows its state."""
         return self.outputs != self.hidden
 
     @property
     def cells(self) -> int:
+        """A cell is one layer in one direction."""
         return self.layers * self.directions
 
     def matrices(self, cell: int) -> list[tuple[int, int]]:
@@ -122,6 +124,7 @@ class Recurrent(NamedTuple):
 
     @property
     def weight_bytes(self) -> int:
+        """The size of all matrices and biases."""
         return self.bias_offset(self.cells)
 
 

@@ -7,6 +7,8 @@ from pytest_devmem.card.cards import Card
 
 
 class Workspace(NamedTuple):
+    """A model's answer. `high` is None if no upper bound is known."""
+
     estimate: int
     low: int
     high: int | None

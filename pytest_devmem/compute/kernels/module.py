@@ -14,7 +14,6 @@ from llvmlite import binding as llvm
 
 from pytest_devmem import _native
 from pytest_devmem.compute.kernels.compiler import Compiled, llvm_lock, target_machine
-from pytest_devmem.compute.kernels.errors import InvalidLaunch, KernelError
 from pytest_devmem.compute.ptx import abi
 from pytest_devmem.compute.ptx.interface import KernelInfo, ModuleInfo
 
@@ -23,11 +22,14 @@ Dim3: TypeAlias = tuple[int, int, int]
 TIME_LIMIT_VARIABLE = "PYTEST_DEVMEM_KERNEL_SECONDS"
 # An endless loop shows within one block, so a block gets far less CPU time than a whole launch.
 _BLOCK_SECONDS, _BLOCKS_IN_LAUNCH_LIMIT = 20.0, 30
-_LARGEST_GRID, _LARGEST_BLOCK = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 
 _library_numbers = itertools.count()
 # Atomics are plain loads and stores, so only one kernel may run at a time.
 _running = threading.RLock()
+
+
+class KernelError(RuntimeError):
+    """A kernel used a bad address, failed an assertion or did not end. It may have partly run."""
 
 
 def _forget_other_threads() -> None:
@@ -109,6 +111,8 @@ class Kernel:
     ) -> None:
         """Run the kernel to its end. A signal's handler can stop it by raising, as Ctrl-C's does.
 
+        The caller has checked the launch against the card's limits.
+
         Args:
             grid: The number of blocks along each axis.
             block: The number of threads along each axis of a block.
@@ -116,37 +120,26 @@ class Kernel:
             arguments: The bytes of each parameter.
 
         Raises:
-            InvalidLaunch: A card would refuse the launch.
+            ValueError: The arguments do not fit the parameters.
             KernelError: The kernel failed, or did not end within the time limit.
         """
         __tracebackhide__ = True
-        name, seconds = self.info.name, _block_seconds()
-        try:
-            self._check_shape(grid, block)
-            with _running:
-                failure = _native.launch_kernel(
-                    self._code,
-                    self._shape,
-                    self._module.data_address,
-                    grid,
-                    block,
-                    shared_bytes if 0 <= shared_bytes < 2**32 else 2**32 - 1,
-                    list(arguments),
-                    seconds,
-                    seconds * _BLOCKS_IN_LAUNCH_LIMIT,
-                )
-        except ValueError as error:
-            raise InvalidLaunch(f"the kernel {name} cannot be launched: {error}") from None
+        seconds = _block_seconds()
+        with _running:
+            failure = _native.launch_kernel(
+                self._code,
+                self._shape,
+                self._module.data_address,
+                grid,
+                block,
+                shared_bytes,
+                list(arguments),
+                seconds,
+                seconds * _BLOCKS_IN_LAUNCH_LIMIT,
+            )
         if failure is not None:
             hint = f". {TIME_LIMIT_VARIABLE} sets the limit" if "time limit" in failure else ""
-            raise KernelError(f"the kernel {name} failed {failure}{hint}")
-
-    def _check_shape(self, grid: Dim3, block: Dim3) -> None:
-        for what, shape, largest in ("grid", grid, _LARGEST_GRID), ("block", block, _LARGEST_BLOCK):
-            if not all(0 < size <= most for size, most in zip(shape, largest, strict=True)):
-                raise ValueError(f"its {what} is {shape}, and must be from (1, 1, 1) to {largest}")
-        if (threads := math.prod(block)) > self.info.max_threads:
-            raise ValueError(f"its block has {threads} threads, of at most {self.info.max_threads}")
+            raise KernelError(f"the kernel {self.info.name} failed {failure}{hint}")
 
 
 def _block_seconds() -> float:

@@ -1,7 +1,7 @@
 """NVIDIA's libraries, computed by NumPy and SciPy on the emulated card's memory.
 
 Handles, versions and workspace sizes stay with the dry run's stand-ins, so that a test allocates
-the same bytes with and without values. Any other call is either computed here or refused.
+the same bytes with and without values. Any other call is either computed here or not simulated.
 """
 
 import functools
@@ -9,16 +9,23 @@ import re
 import sys
 from typing import Any, final
 
-from pytest_devmem.card.cupy.libraries import Symbol
-from pytest_devmem.card.cupy.standins import StandIn
-from pytest_devmem.compute.device import Device
+from pytest_devmem.card.simulated import SimulatedCard, StandIn, Symbol
 from pytest_devmem.compute.libraries.c_calls import deferring, raise_deferred
 from pytest_devmem.compute.libraries.cub import serve_cub
-from pytest_devmem.compute.libraries.cublas import cublas_routines
+from pytest_devmem.compute.libraries.cublas.products import Products
+from pytest_devmem.compute.libraries.cublas.solves import Solves
+from pytest_devmem.compute.libraries.cublas.vectors import Vectors
 from pytest_devmem.compute.libraries.curand import Curand, note_draws_by_kernels
-from pytest_devmem.compute.libraries.cusolver import cusolver_routines
+from pytest_devmem.compute.libraries.cusolver.factorisations import Factorisations
 from pytest_devmem.compute.libraries.cusolver.loops import LOOP_ARGUMENTS, Loop
-from pytest_devmem.compute.libraries.cusparse import cusparse_routines
+from pytest_devmem.compute.libraries.cusolver.sparse import SparseSolves
+from pytest_devmem.compute.libraries.cusolver.spectra import Spectra
+from pytest_devmem.compute.libraries.cusparse.banded import BandedSolves
+from pytest_devmem.compute.libraries.cusparse.descriptors import Descriptors
+from pytest_devmem.compute.libraries.cusparse.incomplete import IncompleteFactors
+from pytest_devmem.compute.libraries.cusparse.legacy import Legacy
+from pytest_devmem.compute.libraries.cusparse.products import SparseProducts
+from pytest_devmem.compute.libraries.cusparse.with_dense import SparseWithDense
 from pytest_devmem.compute.libraries.fft.plans import Cufft
 from pytest_devmem.compute.libraries.generators import serve_generators
 from pytest_devmem.compute.libraries.runner import Runner
@@ -43,15 +50,18 @@ _DESCRIBES = re.compile(r"create(?!Identity)\w+|destroy\w+|set\w+|\w+[a-z][GS]et
 
 @final
 class Libraries:
-    """Gives the stand-in for each function of each library. None refuses the function."""
+    """Gives the stand-in for each function of each library. None leaves it unsimulated."""
 
-    def __init__(self, device: Device) -> None:
-        self._runner = runner = Runner(device)
+    def __init__(self, card: SimulatedCard) -> None:
+        self._runner = runner = Runner(card)
         self._cufft = Cufft(runner)
+        descriptors = Descriptors(runner)
+        generic = SparseWithDense(runner, descriptors), SparseProducts(runner, descriptors)
+        legacy = Legacy(runner), IncompleteFactors(runner), BandedSolves(runner)
         self._routines: dict[str, list[Routines]] = {
-            "cublas": cublas_routines(runner),
-            "cusolver": cusolver_routines(runner),
-            "cusparse": cusparse_routines(runner),
+            "cublas": [Vectors(runner), Products(runner), Solves(runner)],
+            "cusolver": [Factorisations(runner), Spectra(runner), SparseSolves(runner)],
+            "cusparse": [descriptors, *generic, *legacy],
             "curand": [Curand(runner)],
         }
 

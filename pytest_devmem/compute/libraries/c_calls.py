@@ -1,7 +1,7 @@
 """Stand-ins that are called from C, where no Python exception can pass.
 
 Such a stand-in keeps its exception and returns a failing status. The Python code that runs next,
-on the way out of CuPy, raises it. That is how Ctrl-C, a time-out or a refusal reaches the test.
+on the way out of CuPy, raises it. That is how Ctrl-C, a time-out or a skip reaches the test.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pytest_devmem import _native
-from pytest_devmem.card.cupy.standins import StandIn
+from pytest_devmem.card.simulated import StandIn
 
 _FAILED = 1  # an error in every library
 _pending = threading.local()

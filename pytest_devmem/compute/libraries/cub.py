@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, final
 
 import numpy
 
-from pytest_devmem.card.cupy.standins import StandIn, ignore
+from pytest_devmem.card.cupy.standins import ignore
 from pytest_devmem.card.doubts import unsimulated
+from pytest_devmem.card.simulated import StandIn
 from pytest_devmem.compute.libraries.c_calls import mangled, raise_deferred, redirect
 from pytest_devmem.compute.libraries.operands import Array, DType, strided, vector
 from pytest_devmem.compute.libraries.runner import Runner
@@ -49,7 +50,7 @@ class _Entry(NamedTuple):
 
 
 def serve_cub(cub: Any, runner: Runner) -> None:
-    """Makes the functions of `cupy.cuda.cub` compute, and refuses those that it cannot reach."""
+    """Makes the functions of `cupy.cuda.cub` compute. Any that it cannot reach is unsimulated."""
     calls, stream = _Cub(runner), "P11CUstream_st"
     segmented = "cub_device_segmented_reduce"
     entries = {

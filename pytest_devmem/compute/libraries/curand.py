@@ -12,8 +12,8 @@ import numpy
 from numpy.random import PCG64, Generator
 
 from pytest_devmem.card import doubts
-from pytest_devmem.card.cupy.standins import StandIn
 from pytest_devmem.card.doubts import not_simulated
+from pytest_devmem.card.simulated import StandIn
 from pytest_devmem.compute.libraries.operands import Array, vector
 from pytest_devmem.compute.libraries.runner import Runner
 from pytest_devmem.compute.libraries.wrappers import Handles, Routines

@@ -14,13 +14,13 @@ import numpy
 from numpy.random import Generator
 
 from pytest_devmem.card import doubts
-from pytest_devmem.card.cupy.standins import StandIn
 from pytest_devmem.card.doubts import not_simulated, unsimulated
-from pytest_devmem.compute.device import view
+from pytest_devmem.card.simulated import StandIn
 from pytest_devmem.compute.libraries.c_calls import mangled, raise_deferred, redirect
 from pytest_devmem.compute.libraries.operands import Array, vector
 from pytest_devmem.compute.libraries.runner import Runner
 from pytest_devmem.compute.libraries.wrappers import guarded
+from pytest_devmem.compute.views import view
 
 
 class _Distribution(NamedTuple):
@@ -55,7 +55,7 @@ _CHUNK = 1 << 16
 
 
 def serve_generators(api: Any, bit_generator: Any, runner: Runner) -> None:
-    """Serves every kernel of the module `api`, or else refuses every draw from `bit_generator`."""
+    """Serves every kernel of the module `api`, or else no draw from `bit_generator`."""
     kernels = _Kernels(runner)
     # CuPy calls each launch as a Python object. Version 13 drops its exception, so there it has
     # to be raised by a wrapper of each method, which hides the operands from the profiler.

@@ -11,7 +11,7 @@ import numpy
 from numpy.typing import DTypeLike, NDArray
 
 from pytest_devmem.card.doubts import not_simulated
-from pytest_devmem.compute.device import view
+from pytest_devmem.compute.views import view
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = numpy.dtype[Any]

@@ -1,7 +1,8 @@
-"""Checks the operands of a library call, and has the emulated card run or leave out its work."""
+"""Checks the operands of a library call, and runs its work or leaves it out."""
 
 import ctypes
 import mmap
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar, final
@@ -9,7 +10,11 @@ from typing import TypeVar, final
 import numpy
 from numpy.typing import DTypeLike
 
-from pytest_devmem.compute.device import Device, Span, span_of
+from pytest_devmem import _native
+from pytest_devmem.card import doubts
+from pytest_devmem.card.copies import zero
+from pytest_devmem.card.memory import ByteRange
+from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.compute.libraries.operands import (
     Array,
     BadOperand,
@@ -19,6 +24,7 @@ from pytest_devmem.compute.libraries.operands import (
     update,
     vector,
 )
+from pytest_devmem.compute.views import span_of
 
 T = TypeVar("T")
 
@@ -26,6 +32,10 @@ _LARGEST_NUMBER = 16  # bytes. The libraries accept one number in host memory, b
 _MS_ASYNC = 1
 _libc = ctypes.CDLL(None)
 _libc.msync.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+class LeftOut(Exception):
+    """Raised by work that finds, once it has begun, that it must be left out after all."""
 
 
 @final
@@ -50,8 +60,8 @@ class Runner:
     that leaves its allocation, on which NumPy would crash the process.
     """
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, card: SimulatedCard) -> None:
+        self._card, self._values, self._on_device = card, card.values, card.memory.on_device
 
     def run(
         self,
@@ -61,9 +71,16 @@ class Runner:
         writes: Iterable[Array] = (),
         updates: Iterable[Array] = (),
     ) -> None:
-        """Does the work, or marks what it would have changed as unknown."""
+        """Does the work, or marks what it would have changed as unknown.
+
+        It is left out if an operand is over the limit, if one that it reads is unknown, or if it
+        raises LeftOut. Writing to host memory counts as a read by the host. While the current
+        stream is being captured, all of this happens at each launch of the graph instead.
+        """
+        __tracebackhide__ = True
         read, written = self._spans(reads, writes, updates)
-        self._device.run(work, reads=read, writes=written)
+        stream = sys.modules["cupy"].cuda.get_current_stream().ptr
+        self._card.queue(stream, lambda: self._do(work, read, written))
 
     def fetch(
         self,
@@ -74,8 +91,36 @@ class Runner:
         updates: Iterable[Array] = (),
     ) -> T | None:
         """As `run`, for work whose result goes to the host. None if it was left out."""
-        read, written = self._spans(reads, writes, updates)
-        return self._device.fetch(work, reads=read, writes=written)
+        __tracebackhide__ = True
+        results: list[T] = []
+        if self._do(lambda: results.append(work()), *self._spans(reads, writes, updates)):
+            doubts.note_computed_read()
+            return results[0]
+        self._values.read_unknown()
+        return None
+
+    def _do(
+        self, work: Callable[[], object], reads: list[ByteRange], writes: list[ByteRange]
+    ) -> bool:
+        """False if the work was left out."""
+        __tracebackhide__ = True
+        done = False
+        try:
+            done = self._values.allows(reads, writes) and _attempt(work)
+        finally:
+            for span in writes:
+                if done:
+                    self._values.learn(span)
+                elif self._on_device(span.address):
+                    self._values.forget(span)
+        if done:
+            self._values.note_written(writes)
+            return True
+        for span in writes:
+            if not self._on_device(span.address):
+                self._values.read_unknown()
+                zero(span)
+        return False
 
     def accumulate(
         self, target: Array, alpha: Array, work: Callable[[], Array], beta: Array, *reads: Array
@@ -90,7 +135,7 @@ class Runner:
     def scalar(self, address: int, dtype: DTypeLike) -> Array:
         """A factor such as alpha: a view if it is on the device, and a copy if on the host."""
         value = self.checked(strided(address, [], dtype, []))
-        return value if self._device.on_device(address) else value.copy()
+        return value if self._on_device(address) else value.copy()
 
     def checked(self, operand: Array) -> Array:
         """The operand, once it is certain that touching it cannot crash."""
@@ -106,13 +151,12 @@ class Runner:
 
     def rest_of_block(self, address: int) -> Array:
         """The bytes from a device address to the end of its block."""
-        return vector(address, self._device.rest_of_block(address).size, numpy.uint8)
+        return vector(address, self._block_end(address) - address, numpy.uint8)
 
     def integers(self, address: int, count: int) -> Array | None:
         """A table of 64-bit pointers or sizes that describes operands. None if it is unknown."""
         table = vector(address, count, numpy.int64)
-        data = self._device.peek(self._span(table)) if count else b""
-        return None if data is None else numpy.frombuffer(data, numpy.int64)
+        return table.copy() if not count or self._values.readable(self._span(table)) else None
 
     def batch(
         self, table: int, count: int, rows: int, columns: int, leading: int, dtype: DTypeLike
@@ -130,7 +174,7 @@ class Runner:
         low, high = int(addresses.min()), int(addresses.max())
         end = span_of(matrix(high, rows, columns, leading, dtype)).end
         itemsize = numpy.dtype(dtype).itemsize
-        if end > self._device.rest_of_block(low).end or ((addresses - low) % itemsize).any():
+        if end > self._block_end(low) or ((addresses - low) % itemsize).any():
             return Batch(one_by_one, list(one_by_one()))
 
         def in_one_block() -> Iterator[Array]:
@@ -145,12 +189,15 @@ class Runner:
     def changed(self, batch: Batch) -> list[Array]:
         """What to list as updated for a batch. Through unknown pointers, that is anything."""
         if not batch.known:
-            self._device.forget_everything()
+            self._values.forget_everything()
         return batch.memory
+
+    def _block_end(self, address: int) -> int:
+        return self._values.block(address).end
 
     def _spans(
         self, reads: Iterable[Array], writes: Iterable[Array], updates: Iterable[Array]
-    ) -> tuple[list[Span], list[Span]]:
+    ) -> tuple[list[ByteRange], list[ByteRange]]:
         # An array that owns its data is a copy of a host scalar, and not an operand in memory.
         read = [self._span(a) for a in reads if a.size and not a.flags.owndata]
         written = [self._span(a) for a in updates if a.size]
@@ -162,21 +209,32 @@ class Runner:
                     read.append(written[-1])
         return read, written
 
-    def _span(self, operand: Array) -> Span:
+    def _span(self, operand: Array) -> ByteRange:
         span = span_of(operand)
-        block = self._device.rest_of_block(span.address)
+        block = self._values.block(span.address)
         if block.size and span.end > block.end:
             raise BadOperand(f"an operand ends {span.end - block.end} B past its allocation")
         if not block.size and not (span.size <= _LARGEST_NUMBER and self._is_host_memory(span)):
             raise BadOperand(f"{span.address:#x} is not an address in device memory")
         return span
 
-    def _is_host_memory(self, span: Span) -> bool:
-        if self._device.on_device(span.address):
+    def _is_host_memory(self, span: ByteRange) -> bool:
+        if self._on_device(span.address):
             return False
         # With this flag, msync does nothing but fail on a page that is not mapped.
         start = span.address - span.address % mmap.PAGESIZE
         return not _libc.msync(start, span.end - start, _MS_ASYNC)
+
+
+def _attempt(work: Callable[[], object]) -> bool:
+    __tracebackhide__ = True
+    try:
+        # A card neither warns nor raises on an overflow, a NaN or a division by zero.
+        with _native.Untracked(), numpy.errstate(all="ignore"):
+            work()
+    except LeftOut:
+        return False
+    return True
 
 
 def is_host_zero(factor: Array) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, final
 
 import numpy
 
-from pytest_devmem.card.cupy.standins import StandIn
+from pytest_devmem.card.simulated import StandIn
 from pytest_devmem.compute.libraries.operands import Array, DType, strided, vector
 from pytest_devmem.compute.libraries.runner import Runner
 from pytest_devmem.compute.libraries.wrappers import guarded

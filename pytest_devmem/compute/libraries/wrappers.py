@@ -7,8 +7,7 @@ from typing import Any, TypeVar, final
 import numpy
 
 from pytest_devmem import _native
-from pytest_devmem.card.cupy.runtime import handles
-from pytest_devmem.card.cupy.standins import StandIn
+from pytest_devmem.card.simulated import StandIn
 from pytest_devmem.compute.libraries.operands import BadOperand, DType
 from pytest_devmem.compute.libraries.runner import Runner
 
@@ -48,7 +47,7 @@ class Handles(dict[int, T]):
 
     def add(self, item: T) -> int:
         """Gives the item's new handle."""
-        handle = next(handles)
+        handle = _native.new_handle()
         self[handle] = item
         return handle
 

@@ -6,7 +6,7 @@ from pytest_devmem.compute.ptx.errors import PtxSyntaxError, UnsupportedPtx
 from pytest_devmem.compute.ptx.syntax import (
     Function,
     Instruction,
-    Program,
+    ParsedModule,
     Register,
     Variable,
     Vector,
@@ -55,7 +55,7 @@ def split_call(instruction: Instruction) -> Call:
 class CallGraph:
     """The calls of one module. A call through a pointer may reach any function that fits."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: ParsedModule) -> None:
         self._program = program
         self._callees: dict[Function, list[Function]] = {}
         self._variables: dict[Function, list[Variable]] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from pytest_devmem.compute.ptx.calls import CallGraph
-from pytest_devmem.compute.ptx.syntax import Function, Program, Variable
+from pytest_devmem.compute.ptx.syntax import Function, ParsedModule, Variable
 
 # A function's address is only a number, which a call through a pointer looks up. A wrong pointer
 # is then an error of the kernel, and not a jump to arbitrary host code.
@@ -45,7 +45,7 @@ class Layout:
         data: The global and constant variables. They live as long as the loaded module.
     """
 
-    def __init__(self, program: Program, calls: CallGraph) -> None:
+    def __init__(self, program: ParsedModule, calls: CallGraph) -> None:
         self._calls = calls
         self._functions = program.functions
         defined = [variable for variable in program.variables if not variable.external]

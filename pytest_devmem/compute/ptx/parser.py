@@ -17,7 +17,7 @@ from pytest_devmem.compute.ptx.syntax import (
     Label,
     Negated,
     Operand,
-    Program,
+    ParsedModule,
     Register,
     Special,
     Variable,
@@ -31,7 +31,7 @@ _TUNING_HINTS = (".minnctapersm", ".maxnctapersm", ".maxnreg")
 _DEEPEST_SCOPE = 100
 
 
-def parse(text: str) -> Program:
+def parse(text: str) -> ParsedModule:
     """Parse a module.
 
     Raises:
@@ -46,9 +46,9 @@ class _Parser:
         self.cursor = Cursor(tokenize(text.rstrip("\0")))
         self.labels = labels_by_scope(self.cursor.tokens)
         self.names = Names()
-        self.program = Program()
+        self.program = ParsedModule()
 
-    def module(self) -> Program:
+    def module(self) -> ParsedModule:
         cursor = self.cursor
         cursor.expect(".version")
         cursor.number()

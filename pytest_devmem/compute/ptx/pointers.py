@@ -14,7 +14,7 @@ from pytest_devmem.compute.ptx.syntax import (
     Function,
     Instruction,
     Operand,
-    Program,
+    ParsedModule,
     Register,
     Variable,
     Vector,
@@ -69,7 +69,7 @@ _PRIVATE_SPACES = ("local", "param", "const")
 class Pointers:
     """The origins of the addresses in one module."""
 
-    def __init__(self, program: Program, calls: CallGraph) -> None:
+    def __init__(self, program: ParsedModule, calls: CallGraph) -> None:
         self._calls = calls
         kernels = [function for function in program.functions if function.is_kernel]
         self._arguments = {parameter for kernel in kernels for parameter in kernel.parameters}

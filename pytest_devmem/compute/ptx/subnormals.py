@@ -7,12 +7,12 @@ arithmetic. So it suits only a module that has no doubles and flushes everywhere
 
 import platform
 
-from pytest_devmem.compute.ptx.syntax import Instruction, Program
+from pytest_devmem.compute.ptx.syntax import Instruction, ParsedModule
 
 _ONLY_COPY = ("ld", "ldu", "st", "mov", "selp", "copysign")
 
 
-def cpu_can_flush(program: Program) -> bool:
+def cpu_can_flush(program: ParsedModule) -> bool:
     """Whether all the arithmetic of the module is on floats, with `.ftz`."""
     return platform.machine() == "x86_64" and all(
         _allows_flushing(each) for function in program.functions for each in function.instructions()

@@ -181,7 +181,7 @@ class Function:
 
 
 @dataclass(slots=True)
-class Program:
+class ParsedModule:
     """A whole module. `variables` includes those that are declared inside functions."""
 
     functions: list[Function] = field(default_factory=list)

@@ -12,7 +12,7 @@ from pytest_devmem.compute.ptx.syntax import (
     Function,
     Instruction,
     Operand,
-    Program,
+    ParsedModule,
     Real,
     Register,
     Special,
@@ -27,7 +27,7 @@ _HARMLESS = frozenset(
 _BLOCK_REGISTERS = ("%ntid.", "%ctaid.", "%nctaid.")
 
 
-def assigned_once(program: Program) -> set[Register]:
+def assigned_once(program: ParsedModule) -> set[Register]:
     """Return the registers that only one instruction writes."""
     writes = Counter(
         result

@@ -9,7 +9,7 @@ import pytest
 from cupy.cuda.compiler import CompileException
 from cupy_backends.cuda.api.driver import CUDADriverError
 
-from pytest_devmem.compute.kernels.errors import KernelError
+from pytest_devmem.compute.kernels.module import KernelError
 
 SCALE = 'extern "C" __global__ void scale(float* x, float by) { x[threadIdx.x] *= by; }'
 PTX = """
@@ -157,6 +157,24 @@ def test_attributes():
         kernel((1,), (64,), (x,), shared_mem=60_000)
     kernel.max_dynamic_shared_size_bytes = 60_000
     kernel((1,), (64,), (x,), shared_mem=60_000)
+
+
+def test_shared_memory_that_a_card_would_not_give():
+    source = """extern "C" __global__ void flip(float* x) {
+        DECLARATION;
+        s[threadIdx.x] = threadIdx.x; __syncthreads(); x[threadIdx.x] = s[1023 - threadIdx.x];
+    }"""
+    dynamic, static = (
+        cp.RawKernel(source.replace("DECLARATION", text), "flip")
+        for text in ("extern __shared__ float s[]", "__shared__ float s[20000]")
+    )
+    x = cp.zeros(1024, "f4")
+    with pytest.raises(CUDADriverError, match="80000 B of static shared memory, of at most 49152"):
+        static((1,), (1024,), (x,))
+    dynamic((1,), (1024,), (x,), shared_mem=4096)
+    assert x.tolist() == list(range(1024))[::-1]
+    with pytest.raises(KernelError, match="of shared memory"):
+        dynamic((1,), (1024,), (x,))
 
 
 def test_a_compile_error_names_its_line():

@@ -14,8 +14,7 @@ import numpy as np
 import pytest
 from ptx_kit import build, call, launch, run
 
-from pytest_devmem.compute.kernels.errors import InvalidLaunch, KernelError
-from pytest_devmem.compute.kernels.module import TIME_LIMIT_VARIABLE
+from pytest_devmem.compute.kernels.module import TIME_LIMIT_VARIABLE, KernelError
 
 FORMS = ["trap", "brkpt"]
 DECLARATIONS = f""".shared .align 4 .b8 S[128]; .global .b8 text[] = {{120, 0}};
@@ -82,25 +81,17 @@ def test_a_grid_that_is_too_large_to_finish_is_an_error(monkeypatch):
         run("", grid=(2**31 - 1, 65535, 1))
 
 
-@pytest.mark.parametrize(
-    "shape",
-    [
-        {"grid": 0},
-        {"grid": (1, 2**16, 1)},
-        {"block": (33, 32, 1)},
-        {"shared": 2**40},
-        {"shared": -1},
-    ],
-    ids=str,
-)
-def test_a_launch_that_a_card_refuses_is_refused(shape):
-    with pytest.raises(InvalidLaunch):
-        run("trap;", **shape)
+def test_more_shared_memory_than_the_launch_asked_for_faults():
+    store = "mov.u32 %r1, D; st.shared.u32 [%r1+4092], 1;"
+    kernel = build(store, ".extern .shared .align 4 .b8 D[];")
+    launch(kernel, shared=4096)
+    with pytest.raises(KernelError, match="at offset 4092 of shared memory"):
+        launch(kernel, shared=0)
 
 
 @pytest.mark.parametrize("arguments", [[bytes(8)] * 2, [bytes(4)] * 3])
 def test_arguments_must_fit_the_parameters(arguments):
-    with pytest.raises(InvalidLaunch, match="argument"):
+    with pytest.raises(ValueError, match="argument"):
         build("trap;").launch((1, 1, 1), (1, 1, 1), 0, arguments)
 
 

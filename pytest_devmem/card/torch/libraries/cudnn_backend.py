@@ -9,9 +9,8 @@ import itertools
 import threading
 from typing import final
 
-from pytest_devmem.card.cards import Card
 from pytest_devmem.card.doubts import not_simulated
-from pytest_devmem.card.torch import runtime
+from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.card.torch.calls import Calls, Int, set_int, set_word
 from pytest_devmem.card.torch.libraries import sizes
 from pytest_devmem.card.torch.libraries.cudnn_graphs import Descriptor, Engine, choose_engine
@@ -35,7 +34,7 @@ class _Thread(threading.local):
 class _Backend:
     """Each public method stands in for the C function of that name."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: SimulatedCard) -> None:
         self._card, self._thread = card, _Thread()
         self._descriptors: dict[int, Descriptor] = {}
         self._handles = itertools.count(1)
@@ -73,14 +72,12 @@ class _Backend:
         pack = self._descriptors[pointers]
         self._thread.timing_a_plan, pack.executed = pack.executed == plan, plan
 
-    def cudaEventElapsedTime(self, milliseconds: int) -> None:
+    def cudaEventElapsedTime(self, milliseconds: int, start: int, end: int) -> int:
         """All plans take the same time, so the benchmark keeps the first, as the heuristics do."""
         __tracebackhide__ = True
-        if self._thread.timing_a_plan:
-            self._thread.timing_a_plan = False
-            ctypes.c_float.from_address(milliseconds).value = 0
-        else:
-            runtime.elapsed_time(milliseconds)
+        ctypes.c_float.from_address(milliseconds).value = 0
+        timing_a_plan, self._thread.timing_a_plan = self._thread.timing_a_plan, False
+        return 0 if timing_a_plan else self._card.read_time(start, end)
 
     def _listed(self, address: int, count: int) -> list[Descriptor]:
         handles = (ctypes.c_uint64 * count).from_address(address)
@@ -103,7 +100,7 @@ class _Backend:
     def _write(self, descriptor: Descriptor, name: int, target: int) -> None:
         if name == _HEURISTIC_RESULTS:
             fallback = descriptor.numbers[_HEURISTIC_MODE] == [_FALLBACK_MODE]
-            engine = choose_engine(descriptor.link(_HEURISTIC_GRAPH), self._card, fallback)
+            engine = choose_engine(descriptor.link(_HEURISTIC_GRAPH), self._card.model, fallback)
             self._listed(target, 1)[0].engine = engine
         elif name in (_ENGINE, _CONFIGURATION):
             self._listed(target, 1)[0].engine = _engine(descriptor)
@@ -124,7 +121,7 @@ def _engine(descriptor: Descriptor) -> Engine:
     return descriptor.engine
 
 
-def install(calls: Calls, card: Card) -> None:
+def install(calls: Calls, card: SimulatedCard) -> None:
     """Adds the rules for the backend."""
     calls.succeed("cudnnBackendFinalize")
     calls.serve_methods(_Backend(card))

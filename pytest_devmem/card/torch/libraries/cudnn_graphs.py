@@ -42,18 +42,22 @@ class Descriptor:
         self.links: dict[int, list[Descriptor]] = {}
 
     def link(self, name: int) -> "Descriptor":
+        """The one descriptor that an attribute refers to."""
         return self.links[name][0]
 
     @property
     def shape(self) -> list[int]:
+        """A tensor's dimensions."""
         return self.numbers[_DIMENSIONS]
 
     @property
     def data_type(self) -> int:
+        """A tensor's cudnnDataType_t."""
         return self.numbers[_DATA_TYPE][0]
 
     @property
     def nbytes(self) -> int:
+        """The size of a dense copy of a tensor."""
         return math.prod(self.shape) * ITEM_SIZES[self.data_type]
 
 
@@ -103,5 +107,5 @@ def _composite_attention(products: list[Descriptor]) -> Engine:
     # deterministic one, it also has the gradient of the queries accumulated in float32.
     gradient = products[-1].link(_PRODUCT)
     accumulated = gradient.data_type == _FLOAT
-    frontend = shape.heads * shape.queries * 4 + accumulated * gradient.nbytes
+    frontend = shape.heads * shape.queries * 4 + (gradient.nbytes if accumulated else 0)
     return Engine(cudnn.attention_backward(shape, stores_scores=not accumulated), frontend)

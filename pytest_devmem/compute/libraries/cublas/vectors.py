@@ -7,7 +7,7 @@ from typing import Any, final
 
 import numpy
 
-from pytest_devmem.card.cupy.standins import StandIn
+from pytest_devmem.card.simulated import StandIn
 from pytest_devmem.compute.libraries.lapack import LOWER
 from pytest_devmem.compute.libraries.operands import (
     Array,

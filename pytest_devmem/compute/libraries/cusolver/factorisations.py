@@ -7,8 +7,8 @@ from typing import final
 
 import numpy
 
-from pytest_devmem.card.cupy.standins import StandIn
 from pytest_devmem.card.doubts import not_simulated
+from pytest_devmem.card.simulated import StandIn
 from pytest_devmem.compute.libraries import lapack
 from pytest_devmem.compute.libraries.operands import (
     Array,

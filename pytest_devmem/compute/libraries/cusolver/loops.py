@@ -3,7 +3,7 @@
 import threading
 from typing import final
 
-from pytest_devmem.card.cupy.standins import StandIn
+from pytest_devmem.card.simulated import StandIn
 from pytest_devmem.compute.libraries.runner import Runner
 
 # The trampolines' codes for the arguments. Each list starts with the handle and ends with `info`.

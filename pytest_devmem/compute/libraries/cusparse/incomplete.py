@@ -8,10 +8,9 @@ from typing import final
 
 import numpy
 
-from pytest_devmem.compute.device import LeftOut
 from pytest_devmem.compute.libraries.cusparse.matrices import INDEX, SparseMatrix, legacy_csr
 from pytest_devmem.compute.libraries.operands import Array, DType, vector
-from pytest_devmem.compute.libraries.runner import Runner
+from pytest_devmem.compute.libraries.runner import LeftOut, Runner
 from pytest_devmem.compute.libraries.wrappers import Handles, Routines
 
 _ZERO_PIVOT = 9  # cusparseStatus_t

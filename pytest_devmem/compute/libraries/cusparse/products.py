@@ -9,7 +9,6 @@ from pytest_devmem.card.cupy.libraries import sparse_query
 from pytest_devmem.card.cupy.standins import expect
 from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.card.workspaces import models
-from pytest_devmem.compute.device import LeftOut
 from pytest_devmem.compute.libraries.cusparse.descriptors import Descriptors
 from pytest_devmem.compute.libraries.cusparse.matrices import (
     Sparse,
@@ -23,7 +22,7 @@ from pytest_devmem.compute.libraries.operands import (
     cuda_dtype,
     wide_dtype,
 )
-from pytest_devmem.compute.libraries.runner import Runner
+from pytest_devmem.compute.libraries.runner import LeftOut, Runner
 from pytest_devmem.compute.libraries.wrappers import Routines
 
 # A term is the product of two entries. Small factors can have any number of terms, so the limit

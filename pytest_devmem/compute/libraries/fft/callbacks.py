@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, final
 import numpy
 
 from pytest_devmem.card.doubts import not_simulated
-from pytest_devmem.compute.device import LeftOut
 from pytest_devmem.compute.libraries.operands import Array
+from pytest_devmem.compute.libraries.runner import LeftOut
 
 # By cufftXtCallbackType, in which the four kinds of store follow the four kinds of load.
 _ITEM_TYPES = {

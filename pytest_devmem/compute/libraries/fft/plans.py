@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from typing import Any, final
 
 from pytest_devmem.card.cupy.cufft import CALLBACKS
-from pytest_devmem.card.cupy.libraries import Symbol
 from pytest_devmem.card.cupy.nvmath import SCALING_CODE
-from pytest_devmem.card.cupy.standins import StandIn
 from pytest_devmem.card.doubts import not_simulated
+from pytest_devmem.card.simulated import StandIn, Symbol
 from pytest_devmem.compute.libraries.c_calls import deferring
 from pytest_devmem.compute.libraries.fft.callbacks import Callback, is_store, keep_source
 from pytest_devmem.compute.libraries.fft.layouts import Layout, Side, store
@@ -156,5 +155,5 @@ class Cufft:
                 result *= factor
             (plan.store.store if plan.store else store)(out, result)
 
-        # A callback need not write every item of the output.
-        self._runner.run(work, reads=[values, *factors, *[out] * bool(plan.store)], writes=[out])
+        kept = [out] if plan.store else []  # A callback need not write every item of the output.
+        self._runner.run(work, reads=[values, *factors, *kept], writes=[out])

@@ -1,0 +1,260 @@
+"""Which device bytes hold the values that a card would have, whichever library wrote them.
+
+Where there is memory behind a block, its bytes are known unless work that would have written them
+was left out. That record is kept by block, and outlives the test: a module's fixture that was not
+computed is still unknown in the next test, and a new block at the same address starts out known.
+
+Where there is none, as in a dry run, only a small upload that nothing has written to is known.
+"""
+
+import bisect
+import ctypes
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple, final
+
+from pytest_devmem import _native
+from pytest_devmem.card import doubts
+from pytest_devmem.card.memory import TORCH_ADDRESSES, ByteRange, Memory
+from pytest_devmem.card.reads import explaining_a_failure
+from pytest_devmem.measure import scope
+from pytest_devmem.model.sizes import format_size
+
+LARGEST_UPLOAD = 64 << 10
+_MOST_UPLOADS = 4096
+_FEWEST_BEFORE_A_SWEEP = 256
+
+
+class _Owner(NamedTuple):
+    """A block of the ledger's, or else the allocation of the driver's that holds an address."""
+
+    serial: int | None  # the ledger's; None for an allocation
+    start: int
+    size: int
+
+
+class _Upload(NamedTuple):
+    owner: _Owner  # The address alone may since have been reused.
+    address: int
+    data: bytes
+
+
+@final
+class Values:
+    """Kernels, copies and library calls ask here before they touch memory, and report after.
+
+    `limit` is the size of the largest block that work is computed on.
+    """
+
+    def __init__(self, memory: Memory, limit: int) -> None:
+        self.memory, self.limit = memory, limit
+        self._unknown: dict[_Owner, list[range]] = {}
+        self._lent: set[_Owner] = set()  # These stay unknown, whatever is written to them.
+        self._uploads: dict[int, _Upload] = {}  # by the block's address, oldest first
+        self._upload_starts: list[int] = []  # the same addresses, in order
+        self._guess: tuple[weakref.ref[scope.Scope], int] | None = None  # the latest, and its site
+        self._next_sweep = _FEWEST_BEFORE_A_SWEEP
+        self._lock = threading.RLock()
+
+    @property
+    def all_known(self) -> bool:
+        """True if nothing is marked as unknown."""
+        return not self._unknown
+
+    def _owner(self, address: int) -> _Owner | None:
+        entry = self.memory.find(address)
+        if entry is None:
+            return None
+        block = _native.gpu_block_at(address)
+        return _Owner(*block) if block else _Owner(None, entry.start, entry.size)
+
+    def block(self, address: int) -> ByteRange:
+        """The block that holds a device address. It is empty if there is none."""
+        owner = self._owner(address)
+        return ByteRange(owner.start, owner.size) if owner else ByteRange(address, 0)
+
+    def usable(self, span: ByteRange) -> bool:
+        """Whether there is memory behind a span. Host memory is taken on trust."""
+        entry = self.memory.find(span.address)
+        if entry is None:
+            return not self.memory.on_device(span.address)
+        return self.memory.holds_values(entry)
+
+    def readable(self, span: ByteRange) -> bool:
+        """Whether a span is within the limit, and its memory holds all of its real values."""
+        if span.size > self.limit or not self.usable(span):
+            return False
+        owner = self._owner(span.address) if self._unknown else None
+        parts = self._unknown.get(owner, ()) if owner else ()
+        return not any(part.start < span.end and span.address < part.stop for part in parts)
+
+    def allows(self, reads: Iterable[ByteRange], writes: Iterable[ByteRange]) -> bool:
+        """Whether work that touches these spans is computed."""
+        return (
+            scope.current().computes
+            and not self._guessed_here()
+            and all(map(self.readable, reads))
+            and all(span.size <= self.limit and self.usable(span) for span in writes)
+        )
+
+    # What work has done, or would have done
+
+    def note_written(self, spans: Iterable[ByteRange]) -> None:
+        """The host can read some memory with no call, so what is computed there counts as read."""
+        for span in spans:
+            if span.address not in self.memory.arena:
+                doubts.note_computed_read()
+
+    def leave_out(self, writes: list[ByteRange]) -> None:
+        """A kernel that would have written these spans is not computed."""
+        __tracebackhide__ = True
+        if self.memory.arena:
+            doubts.note_left_out()
+        for span in writes:
+            self.forget(span)
+        if not all(self.memory.on_device(span.address) for span in writes):
+            doubts.meet("a kernel wrote to host memory")
+
+    def learn(self, span: ByteRange) -> None:
+        """Every byte of the span was written with its real value."""
+        if self._unknown and (owner := self._owner(span.address)) and owner not in self._lent:
+            with self._lock:
+                if rest := _without(self._unknown.pop(owner, []), span):
+                    self._unknown[owner] = rest
+
+    def forget(self, span: ByteRange) -> None:
+        """The span would have been written by work that was left out."""
+        self.drop_upload(*span)
+        if not self.memory.arena or span.address in TORCH_ADDRESSES:
+            return
+        entry = self.memory.find(span.address)
+        if entry and entry.kind == "managed":
+            self.memory.abandon(entry)  # the host can read it with no call that could be stopped
+        elif owner := self._owner(span.address):
+            with self._lock:
+                self._unknown[owner] = _with(self._unknown.get(owner, []), span)
+                if len(self._unknown) > self._next_sweep:
+                    self._sweep()
+
+    def lend(self, address: int) -> None:
+        """PyTorch's kernels can now write the block at this address, at any time."""
+        if owner := self._owner(address):
+            self._lent.add(owner)
+            self.forget(ByteRange(owner.start, owner.size))
+
+    def forget_everything(self) -> None:
+        """Work that was left out could have written anywhere."""
+        self.drop_uploads()
+        if not self.memory.arena:
+            return
+        for _, start, size in _native.gpu_blocks():
+            self.forget(ByteRange(start, size))
+        for entry in self.memory.allocations():
+            if entry.kind in ("device", "async"):
+                owner = _Owner(None, entry.start, entry.size)
+                self._unknown[owner] = [range(entry.start, entry.start + entry.size)]
+
+    def _sweep(self) -> None:
+        """Drops the marks of blocks and allocations that are gone."""
+        with self._lock:
+            live = {_Owner(*block) for block in _native.gpu_blocks()}
+            live.update(_Owner(None, e.start, e.size) for e in self.memory.allocations())
+            for owner in self._unknown.keys() - live:
+                del self._unknown[owner]
+            self._lent &= live
+            self._next_sweep = max(_FEWEST_BEFORE_A_SWEEP, 2 * len(self._unknown))
+
+    # Uploads to blocks with no memory behind them
+
+    def keep_upload(self, written: ByteRange, source: int) -> None:
+        """Remembers the host's bytes at `source`, if they are few and no write can go unseen."""
+        if written.size > LARGEST_UPLOAD or written.address in TORCH_ADDRESSES:
+            return
+        owner = self._owner(written.address)
+        if owner is None or owner.serial is None or owner in self._lent or self.usable(written):
+            return
+        with self._lock:
+            self.drop_upload(owner.start, owner.size)
+            if len(self._uploads) >= _MOST_UPLOADS:
+                self.drop_upload(next(iter(self._uploads)))
+            data = ctypes.string_at(source, written.size)
+            self._uploads[owner.start] = _Upload(owner, written.address, data)
+            bisect.insort(self._upload_starts, owner.start)
+
+    def upload_at(self, span: ByteRange) -> bytes | None:
+        """The span's bytes, if all of them lie in a remembered upload."""
+        owner = self._owner(span.address) if self._uploads else None
+        upload = self._uploads.get(owner.start) if owner else None
+        if upload is None or upload.owner != owner:
+            return None
+        offset = span.address - upload.address
+        inside = 0 <= offset <= len(upload.data) - span.size
+        return upload.data[offset : offset + span.size] if inside else None
+
+    def drop_upload(self, address: int, size: int = 1) -> None:
+        """Something writes to this range, and so perhaps anywhere in the blocks that it meets.
+
+        This is all that a dry run's stand-in reports. An engine reports the same work in full.
+        """
+        with self._lock:
+            starts = self._upload_starts
+            for index in reversed(range(bisect.bisect_left(starts, address + size))):
+                if starts[index] + self._uploads[starts[index]].owner.size <= address:
+                    break
+                del self._uploads[starts.pop(index)]
+
+    def drop_uploads(self) -> None:
+        """As `drop_upload`, for work whose targets cannot be told."""
+        with self._lock:
+            self._uploads.clear()
+            self._upload_starts.clear()
+
+    # The host's side
+
+    def read_unknown(self, source: int = 0, *, patience: int | None = None) -> None:
+        """The host is about to see values, from the address `source`, that nothing computed."""
+        __tracebackhide__ = True
+        if not explaining_a_failure():
+            cause = self._why_not_computed(source) if scope.current().computes else None
+            doubts.read_unknown(cause, patience=patience)
+
+    def _why_not_computed(self, source: int) -> str:
+        if source in TORCH_ADDRESSES or self._owner(source) in self._lent:
+            return "values from PyTorch's kernels, which are not emulated, were read"
+        reasons = f"--devmem-emulate-limit is {format_size(self.limit)}"
+        if self.memory.shared.placed():
+            reasons += ", and PyTorch's kernels are not emulated"
+        return f"values that were not computed were read ({reasons})"
+
+    def note_guess(self) -> None:
+        """A read by the user's running expression is answered with a guess that sizes nothing."""
+        self._guess = weakref.ref(scope.current()), _native.current_site()
+
+    def _guessed_here(self) -> bool:
+        """A guess reaches kernels as a scalar argument, as the range of a histogram's bins does."""
+        if self._guess is None:
+            return False
+        guessing_scope, site = self._guess
+        return guessing_scope() is scope.current() and site == _native.current_site()
+
+    def host_may_be_made_up(self) -> bool:
+        """Whether the host's bytes may stem from a read that got zeros or a guess."""
+        return bool(scope.current().doubt) or self._guessed_here()
+
+
+def _with(parts: list[range], span: ByteRange) -> list[range]:
+    """Joins the ranges that touch, so that a loop over an array's rows leaves only one."""
+    start, stop, apart = span.address, span.end, []
+    for part in parts:
+        if part.stop < span.address or span.end < part.start:
+            apart.append(part)
+        else:
+            start, stop = min(start, part.start), max(stop, part.stop)
+    return [*apart, range(start, stop)]
+
+
+def _without(parts: list[range], span: ByteRange) -> list[range]:
+    before = (range(part.start, min(part.stop, span.address)) for part in parts)
+    after = (range(max(part.start, span.end), part.stop) for part in parts)
+    return [part for part in (*before, *after) if part]

@@ -13,21 +13,21 @@ def test_a_certain_breach_outranks_a_read_or_a_skip(run):
         BUDGET
         + """
         @budget
-        def test_failed_low_bound_over_then_a_read():
+        def test_failed_low_bound_over_then_a_read():  # says: exceeds max_peak
             float(cp.empty(2 * MiB, "u1")[0])
             assert False
 
         @budget
-        def test_failed_low_bound_over_then_a_skip():
+        def test_failed_low_bound_over_then_a_skip():  # says: exceeds max_peak
             cp.empty(2 * MiB, "u1")
             pytest.skip("enough")
 
-        def test_failed_block_with_a_read_and_an_artefact(devmem):
+        def test_failed_block_with_a_read_and_an_artefact(devmem):  # says: exceeds max_peak
             with devmem.max_peak(1):
                 assert cp.ones(1).sum() == 1
 
         @pytest.mark.max_transfer(100)
-        def test_failed_download_counts_before_it_blinds():
+        def test_failed_download_counts_before_it_blinds():  # says: exceeds max_transfer
             cp.ones(100).get()
     """,
         cupy=True,
@@ -39,11 +39,11 @@ def test_a_failure_before_any_read_is_the_tests_own(run):
         BUDGET
         + """
         @budget
-        def test_failed_own_exception():
+        def test_failed_own_exception():  # says: (3,) == (4,)
             x = cp.ones(3)
             assert x.shape == (4,), x.shape
 
-        def test_failed_assert_that_prints_an_array():
+        def test_failed_assert_that_prints_an_array():  # says: 0.]) is None
             x = cp.ones(3)
             assert x is None
     """,
@@ -59,18 +59,18 @@ def test_a_read_skips_the_test(run):
         BUDGET
         + """
         @budget
-        def test_skipped_read():
+        def test_skipped_read():  # says: device values were read
             assert cp.ones(1000).sum() == 1000
 
         @budget
-        def test_skipped_over_only_after_a_read():
+        def test_skipped_over_only_after_a_read():  # says: device values were read
             cp.ones(1).get()
             cp.empty(2 * MiB, "u1")
 
-        def test_skipped_without_a_budget():
+        def test_skipped_without_a_budget():  # says: device values were read
             assert cp.ones(1).sum() == 0
 
-        def test_skipped_endless():
+        def test_skipped_endless():  # says: device values were read
             while not cp.ones(1).sum():
                 pass
     """,
@@ -87,20 +87,19 @@ def test_what_is_not_simulated_skips_the_test(run):
         BUDGET
         + """
         @budget
-        def test_skipped_not_simulated_even_if_caught():
+        def test_skipped_not_simulated_even_if_caught():  # says: ipcGetMemHandle is not simulated
             try:
                 cp.cuda.runtime.ipcGetMemHandle(cp.ones(1).data.ptr)
             except Exception:
                 pass
 
-        def test_skipped_validity_was_guessed():
+        def test_skipped_validity_was_guessed():  # says: taken to be valid
             with pytest.raises(ValueError):
                 cp.random.exponential(-1.0, 3)
     """,
         cupy=True,
     )
     result.assert_named_outcomes()
-    assert "ipcGetMemHandle is not" in result.messages["test_skipped_not_simulated_even_if_caught"]
 
 
 def test_an_estimate_is_judged_by_its_bounds(run):
@@ -112,20 +111,19 @@ def test_an_estimate_is_judged_by_its_bounds(run):
             cp.fft.fft(cp.ones(1000, "c8"))
 
         @budget
-        def test_skipped_undecided():
+        def test_skipped_undecided():  # says: from 512 KiB to 2.00 MiB
             cp.fft.fft(cp.ones(2**15, "c8"))
 
-        def test_skipped_undecided_block(devmem):
+        def test_skipped_undecided_block(devmem):  # says: workspace of cuSOLVER gesvd
             with devmem.max_peak("1 GiB"):
                 cp.linalg.svd(cp.ones((9, 9)))
 
-        def test_skipped_largest_fit(devmem):
+        def test_skipped_largest_fit(devmem):  # says: cannot tell whether n=1 fits
             devmem.largest_fit(lambda n: cp.linalg.svd(cp.ones((n, n))), "1 GiB")
     """,
         cupy=True,
     )
     result.assert_named_outcomes()
-    assert "from 512 KiB to 2.00 MiB" in result.messages["test_skipped_undecided"]
 
 
 def test_so_is_a_floor(run):
@@ -133,11 +131,11 @@ def test_so_is_a_floor(run):
         BUDGET
         + """
         @pytest.mark.max_peak("1 GiB", at_least="600 KiB")
-        def test_skipped_at_least_undecided():
+        def test_skipped_at_least_undecided():  # says: against at_least 600 KiB
             cp.fft.fft(cp.ones(2**15, "c8"))
 
         @pytest.mark.max_peak("1 GiB", at_least="1 MiB")
-        def test_failed_at_least():
+        def test_failed_at_least():  # says: is under at_least
             cp.ones(10)
     """,
         "--devmem-json=report.json",
@@ -168,10 +166,10 @@ def test_unittest_cases(run):
         BUDGET
         + """
         class TestCase(unittest.TestCase):
-            def test_skipped_case(self):
+            def test_skipped_case(self):  # says: device values were read
                 self.assertEqual(float(cp.ones(1).sum()), 1)
 
-            def test_failed_case(self):
+            def test_failed_case(self):  # says: is not None
                 self.assertIsNone(cp.ones(1))
     """,
         cupy=True,
@@ -180,7 +178,7 @@ def test_unittest_cases(run):
 
 def test_a_read_in_a_fixture_counts_for_each_user(run, pytester):
     pytester.makepyfile(
-        test_module="import cupy as cp\nN = int(cp.ones(1).sum())\ndef test_skipped_on_import(): pass"
+        test_module="import cupy as cp\nN = int(cp.ones(1).sum())\ndef test_skipped_on_import(): pass  # says: device values were read"
     )
     run(
         """
@@ -206,17 +204,17 @@ def test_a_read_in_a_fixture_counts_for_each_user(run, pytester):
         @pytest.mark.parametrize("turn", [1, 2])
         @pytest.mark.max_peak(512)
         class TestAll:
-            def test_skipped_direct(self, turn, selection, clean): selection + 1
-            def test_skipped_derived(self, turn, derived): pass
-            def test_skipped_by_name(self, turn, request): request.getfixturevalue("selection")
-            def test_skipped_fixture_error(self, turn, broken): pass
+            def test_skipped_direct(self, turn, selection, clean): selection + 1  # says: device values were read
+            def test_skipped_derived(self, turn, derived): pass  # says: device values were read
+            def test_skipped_by_name(self, turn, request): request.getfixturevalue("selection")  # says: device values were read
+            def test_skipped_fixture_error(self, turn, broken): pass  # says: device values were read
             def test_passed_unaffected(self, turn, clean): clean + 1
 
         class TestCase(unittest.TestCase):
             @classmethod
             def setUpClass(cls): cp.ones(1).get()
-            def test_skipped_one(self): pass
-            def test_skipped_two(self): pass
+            def test_skipped_one(self): pass  # says: device values were read
+            def test_skipped_two(self): pass  # says: device values were read
         """,
         cupy=True,
     ).assert_named_outcomes()
@@ -225,7 +223,7 @@ def test_a_read_in_a_fixture_counts_for_each_user(run, pytester):
 @pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests are built in from pytest 9")
 def test_a_subtest_after_a_read_does_not_fail(run):
     source = """
-        def test_skipped_it(subtests):
+        def test_skipped_it(subtests):  # says: device values were read
             with subtests.test():
                 assert cp.ones(1).sum() == 1
         """
@@ -247,7 +245,7 @@ def test_trusting_runs_a_suite_with_its_own_hook(run):
                 cp.fft.fft(x).get()
             assert hook.total == 2 * x.nbytes
 
-        def test_failed_own():
+        def test_failed_own():  # says: assert array(0.) == 1
             assert cp.ones(1).sum() == 1
 
         @pytest.mark.max_peak("800 KiB")

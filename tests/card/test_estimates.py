@@ -25,21 +25,21 @@ ON_A_SMALL_CARD = """
         cp.get_default_memory_pool().free_all_blocks()
 
     @pytest.mark.max_peak("2 GiB")
-    def test_skipped_full_only_by_the_estimate():
+    def test_skipped_full_only_by_the_estimate():  # says: an estimate ran out of memory
         sort(504)
 
-    def test_skipped_without_a_budget():
+    def test_skipped_without_a_budget():  # says: an estimate ran out of memory
         sort(504)
 
-    def test_skipped_an_expected_error_proves_nothing():
+    def test_skipped_an_expected_error_proves_nothing():  # says: an estimate ran out of memory
         with pytest.raises(MemoryError):
             sort(504)
 
     @pytest.mark.max_peak("2 GiB")
-    def test_skipped_the_high_bound_would_not_fit():
+    def test_skipped_the_high_bound_would_not_fit():  # says: may run out of memory
         sort(480)
 
-    def test_skipped_older_arrays_fill_the_card_too(devmem):
+    def test_skipped_older_arrays_fill_the_card_too(devmem):  # says: may run out of memory
         older = cp.empty(800 * MiB, "u1")
         with devmem.max_peak("300 MiB"):
             sort(100)
@@ -60,15 +60,15 @@ ON_A_SMALL_CARD = """
             sort(520)
 
     @pytest.mark.devmem_trust_estimates
-    def test_failed_trusted():
+    def test_failed_trusted():  # says: OutOfMemoryError
         sort(504)
 
     @pytest.mark.max_peak("2 GiB")
-    def test_failed_full_at_the_low_bound():
+    def test_failed_full_at_the_low_bound():  # says: OutOfMemoryError
         sort(520)
 
     @pytest.mark.max_peak("1 MiB")
-    def test_failed_a_breach_comes_first():
+    def test_failed_a_breach_comes_first():  # says: exceeds max_peak
         sort(504)
 
     @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ ON_A_SMALL_CARD = """
 
     @pytest.mark.parametrize("turn", range(2))
     @pytest.mark.max_peak("1 GiB")
-    def test_skipped_sized_in_a_cached_fixture(chunk, turn):
+    def test_skipped_sized_in_a_cached_fixture(chunk, turn):  # says: the free memory read at test_it.py
         cp.empty(chunk, "u1")
 
     def test_passed_sized_without_a_budget(chunk):
@@ -92,7 +92,7 @@ SIZED_ON_IMPORT = """
     CHUNK = cupy.cuda.runtime.memGetInfo()[0] // 64
 
     @pytest.mark.max_peak("1 GiB")
-    def test_skipped_sized_on_import():
+    def test_skipped_sized_on_import():  # says: the free memory read at test_early.py:2
         cupy.empty(CHUNK, "u1")
 """
 

@@ -6,7 +6,7 @@ import pytest
 def test_a_test_stops_at_its_first_read(run):
     source = """
         STEPS = []
-        def test_skipped_loop():
+        def test_skipped_loop():  # says: device values were read
             try:
                 while float(cp.ones(1).sum()) < 9: STEPS.append("loop")
             except Exception:
@@ -21,9 +21,9 @@ def test_no_zero_is_cached_for_a_later_test(run):
         import functools
         @functools.cache
         def count(): return int(cp.full(1, 20_000_000).sum())
-        def test_skipped_first(): count()
+        def test_skipped_first(): count()  # says: device values were read
         @pytest.mark.max_peak("1 MiB")
-        def test_skipped_second(): cp.ones(count() + 1)
+        def test_skipped_second(): cp.ones(count() + 1)  # says: device values were read
     """
     run(source, cupy=True).assert_named_outcomes()
 
@@ -31,7 +31,7 @@ def test_no_zero_is_cached_for_a_later_test(run):
 def test_a_thread_goes_on_so_that_the_test_cannot_hang(run):
     source = """
         import queue, threading
-        def test_skipped_it():
+        def test_skipped_it():  # says: device values were read
             results = queue.Queue()
             threading.Thread(target=lambda: results.put(float(cp.ones(1).sum()))).start()
             assert results.get(timeout=20) == 1
@@ -74,21 +74,40 @@ def test_a_read_on_import_counts_only_where_its_value_can_be(run, pytester, orde
     pytester.makepyfile(
         mylib="def normalise(x): return x / float(x.max())",
         data="import cupy, mylib\nIMAGE = mylib.normalise(cupy.ones(9))",
-        test_a="import data\ndef test_skipped_importer(): pass",
+        test_a="import data\ndef test_skipped_importer(): pass  # says: read at mylib.py:1",
         test_b="import cupy, mylib\ndef test_passed_other(): cupy.ones(1)",
-        test_c="from data import IMAGE\ndef test_skipped_later_importer(): pass",
-        test_d="def test_skipped_import_inside(): import data\ndef test_passed_beside(): pass",
+        test_c="from data import IMAGE\ndef test_skipped_later_importer(): pass  # says: read at mylib.py:1",
+        test_d="def test_skipped_import_inside(): import data  # says: read at mylib.py:1\ndef test_passed_beside(): pass",
     )
     result = run(None, *order, cupy=True)
     result.assert_named_outcomes()
     assert "mylib.py:1" in result.messages["test_skipped_later_importer"]
 
 
+def test_every_way_to_import_a_module_meets_its_read(run, pytester):
+    """This fails if a release of Python bypasses the wrappers of its import functions."""
+    pytester.makepyfile(data="import cupy\nN = int(cupy.ones(1).sum())")
+    source = """
+        @pytest.mark.parametrize("code", [
+            "import data",
+            "import data as again",
+            "from data import N",
+            "__import__('data')",
+            "import importlib; importlib.import_module('data')",
+            "import importlib; importlib.__import__('data')",
+        ], ids=range(6))
+        def test_skipped_it(code):  # says: read at data.py:2
+            exec(code, {})
+        def test_passed_beside(): cp.ones(1)
+    """
+    run(source, cupy=True).assert_named_outcomes()
+
+
 def test_a_conftests_read_counts_for_its_own_folder(run, pytester):
     pytester.makepyfile(
         **{
             "a/conftest": "import cupy\nN = int(cupy.ones(1).sum())",
-            "a/test_a": "def test_skipped_below(): pass",
+            "a/test_a": "def test_skipped_below(): pass  # says: read at a/conftest.py:2",
             "b/test_b": "def test_passed_elsewhere(): pass",
         }
     )
@@ -106,11 +125,11 @@ def test_a_marker_trusts_estimates_for_its_own_tests(run):
             @pytest.mark.max_peak(2048)
             def test_passed_within(self): train()
             @pytest.mark.max_peak(2047)
-            def test_failed_over(self): train()
+            def test_failed_over(self): train()  # says: exceeds max_peak
             @pytest.mark.devmem_trust_estimates(False)
-            def test_skipped_opts_out(self): train()
+            def test_skipped_opts_out(self): train()  # says: device values were read
 
-        def test_skipped_unmarked(): train()
+        def test_skipped_unmarked(): train()  # says: device values were read
     """
     run(source, "--strict-markers", cupy=True).assert_named_outcomes()
 
@@ -119,9 +138,9 @@ def test_a_shared_fixture_that_reads_serves_trusted_and_other_tests(run):
     source = """
         @pytest.fixture(scope="module")
         def loss(): return float(cp.ones(1).sum())
-        def test_skipped_before(loss): pass
+        def test_skipped_before(loss): pass  # says: device values were read
         @pytest.mark.devmem_trust_estimates
         def test_passed_trusted(loss): assert loss == 0
-        def test_skipped_after(loss): pass
+        def test_skipped_after(loss): pass  # says: device values were read
     """
     run(source, cupy=True).assert_named_outcomes()

@@ -30,21 +30,19 @@ def test_each_kind_of_kernel(emulate):
     assert set(result.outcomes.values()) == {"passed"}, result.out
 
 
+def test_the_limits_of_launches_are_those_of_a_dry_run(emulate):
+    result = emulate(ROOT / "tests" / "card" / "test_launches.py")
+    assert set(result.outcomes.values()) == {"passed"}, result.out
+
+
 def test_work_past_the_limit_is_unknown(emulate):
-    result = emulate(INNER / "unknown.py", SMALL)
-    result.assert_named_outcomes()
-    assert "--devmem-emulate-limit is 1.00 MiB" in result.messages["test_skipped_past_the_limit"]
+    emulate(INNER / "unknown.py", SMALL).assert_named_outcomes()
 
 
 def test_verdicts(emulate):
     result = emulate(INNER / "verdicts.py", SMALL, "--devmem-json=report.json")
     result.assert_named_outcomes()
     for name, text in {
-        "skipped_an_assertion_on_random_numbers": "random numbers drawn at test_it.py:",
-        "skipped_an_instruction_that_is_not_served": "pmevent",
-        "skipped_a_call_that_is_not_served": "malloc3DArray",
-        "failed_a_breach_beside_random_numbers": "exceeds max_peak",
-        "failed_a_bad_address": "the kernel poke",
         "failed_a_kernel_writes_one_byte_outside[-1]": "overwritten before a block of 100 B",
         "failed_a_kernel_writes_one_byte_outside[100]": "overwritten after a block of 100 B",
     }.items():
@@ -88,11 +86,11 @@ def test_traced_figures_are_those_of_a_dry_run(emulate, run):
 
 def test_reads_and_draws_on_import_count_for_that_module(emulate, pytester):
     pytester.makepyfile(
-        test_other="import cupy as cp\ndef test_failed_other(): assert cp.empty(1) is None"
+        test_other="import cupy as cp\ndef test_failed_other(): assert cp.empty(1) is None  # says: ) is None"
     )
     source = """
         NOISE = cp.random.random(4).tolist()
-        def test_skipped_it(): assert cp.empty(1).size and NOISE[0] > 1
+        def test_skipped_it(): assert cp.empty(1).size and NOISE[0] > 1  # says: random numbers drawn at test_it.py:
     """
     result = emulate(source, "--devmem-json=report.json")
     result.assert_named_outcomes()

@@ -63,7 +63,7 @@ class TestTheFault:
 
     @pytest.mark.max_peak("1 GiB")
     @pytest.mark.devmem_debug("guard", "nan")
-    def test_failed_with_its_own_message(self, devmem):
+    def test_failed_with_its_own_message(self, devmem):  # says: Failed: its own message
         with devmem.max_peak("1 GiB"), devmem.profile():
             _kept = cp.zeros(9)
             fault()
@@ -71,11 +71,12 @@ class TestTheFault:
 
     @pytest.mark.devmem_debug("guard")
     def test_failed_guards_that_cannot_be_checked(self):
+        # says: could not be checked: cudaErrorIllegalAddress
         _kept = cp.zeros(9)
         fault()
 
     @pytest.mark.max_peak(511)
-    def test_failed_a_breach_before_it(self):
+    def test_failed_a_breach_before_it(self):  # says: exceeds max_peak
         cp.zeros(9)
         fault()
 
@@ -132,7 +133,7 @@ class TestLaterTests:
 
     @pytest.mark.max_peak("1 GiB")
     @pytest.mark.devmem_debug("guard", "nan")
-    def test_failed_with_cudas_error(self):
+    def test_failed_with_cudas_error(self):  # says: CUDARuntimeError: cudaErrorIllegalAddress
         cp.zeros(9)
 
     def test_passed_the_plan_was_left_alone(self):

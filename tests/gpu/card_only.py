@@ -65,6 +65,7 @@ def test_passed_a_capture_on_another_stream_is_left_alone(devmem, non_blocking):
 
 @pytest.mark.devmem_debug("guard")
 def test_failed_a_damaged_block_that_is_freed_during_a_capture():
+    # says: overwritten after a block of 100 B
     x = cp.zeros(100, "u1")
     POKE((1,), (1,), (x, np.int32(100)))
     with cp.cuda.Stream() as stream:
@@ -83,6 +84,7 @@ def open_capture():
 
 @pytest.mark.devmem_debug("guard")
 def test_failed_guards_under_a_capture_that_never_ends(open_capture):
+    # says: could not be checked: a graph is still being captured
     cp.empty(9)
 
 

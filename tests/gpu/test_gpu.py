@@ -23,7 +23,7 @@ def test_a_fault_changes_no_tests_end(real_gpu, run):
 
         @pytest.mark.max_peak("1 GiB")
         @pytest.mark.devmem_debug("guard", "nan")
-        def test_failed_with_its_own_message():
+        def test_failed_with_its_own_message():  # says: Failed: its own message
             kept = cp.fft.fft(cp.ones(64))
             wild = cp.RawKernel('extern "C" __global__ void wild(char* x) { *x = 0; }', "wild")
             with pytest.raises(RuntimeError, match="illegal"):

@@ -16,20 +16,18 @@ def test_the_shared_card(run_inner, mode):
     result = run_inner("card", *CARDS, mode=mode)
     result.assert_named_outcomes()
     messages = result.messages
-    for trust in (False, True):
-        assert "cudaIpcGetMemHandle is not" in messages[f"test_skipped_an_unknown_call[{trust}]"]
     assert "read by backward at test_it.py" in messages["test_skipped_at_a_read[backward]"]
-    assert "stopped a loop" in messages["test_skipped_a_trusted_loop_waits_on_a_value"]
-    assert "shapes cannot be multiplied" in messages["test_failed_a_real_error"]
     if mode == "--devmem-emulate":
         assert "PyTorch's kernels, which are not" in messages["test_skipped_at_a_read[item]"]
         assert "PyTorch's kernels are not" in messages["test_skipped_cupy_reads_a_tensor"]
 
 
 def test_compilers(run_inner):
-    result = run_inner("compilers")
-    result.assert_named_outcomes()
-    assert "torch.compile for CUDA tensors is not" in result.messages["test_skipped_inductor[True]"]
+    run_inner("compilers").assert_named_outcomes()
+
+
+def test_cudas_rules_on_captures_and_launches(run_inner):
+    run_inner("rules").assert_named_outcomes()
 
 
 def test_pytorch_may_be_imported_first_and_use_expandable_segments(run, pytester, monkeypatch):

@@ -10,5 +10,3 @@ def test_outcomes_on_a_small_card(run_inner):
     result.assert_named_outcomes()
     for name in ("full_only_by_the_estimate", "full_under_a_fraction", "a_cached_plan_is_named"):
         assert "the workspace of cuFFT at test_it.py:21" in result.messages[f"test_skipped_{name}"]
-    sized = [text for name, text in result.messages.items() if "sized_by" in name]
-    assert ["the free memory read at" in text for text in sized] == [True, True]

@@ -33,23 +33,23 @@ def test_passed_at_the_limit():
     assert cp.ones(MiB, "u1").get().all()
 
 
-def test_skipped_past_the_limit():
+def test_skipped_past_the_limit():  # says: --devmem-emulate-limit is 1.00 MiB
     assert cp.ones(MiB + 1, "u1").get().all()
 
 
-def test_skipped_a_large_download_of_unset_memory():
+def test_skipped_a_large_download_of_unset_memory():  # says: not computed were read
     cp.empty(2 * MiB, "u1").get()
 
 
-def test_skipped_a_large_upload():
+def test_skipped_a_large_upload():  # says: not computed were read
     assert cp.asarray(np.ones(MiB))[:1].tolist() == [1]
 
 
-def test_skipped_a_large_broadcast():
+def test_skipped_a_large_broadcast():  # says: not computed were read
     assert float(cp.broadcast_to(cp.ones(1), (MiB, MiB)).sum()) == MiB * MiB
 
 
-def test_skipped_a_result_of_an_unknown_result():
+def test_skipped_a_result_of_an_unknown_result():  # says: not computed were read
     assert (cp.ones(MiB).max(keepdims=True).copy() + 1).tolist() == [2]
 
 
@@ -74,7 +74,7 @@ def test_passed_an_upload_makes_its_bytes_known():
     assert x[:1].tolist() == [3]
 
 
-def test_skipped_but_not_their_neighbours():
+def test_skipped_but_not_their_neighbours():  # says: not computed were read
     x = cp.ones((MiB, 2)).sum(axis=0)
     x[:1].set(np.array([3.0]))
     assert x.tolist() == [3, MiB]
@@ -84,11 +84,11 @@ def test_passed_making_the_fixture(shared):
     assert shared["known"].tolist() == [0, 1, 2]
 
 
-def test_skipped_it_is_still_unknown_in_the_next_test(shared):
+def test_skipped_it_is_still_unknown_in_the_next_test(shared):  # says: not computed were read
     assert shared["unknown"].tolist() == [MiB]
 
 
-def test_skipped_unknown_behind_a_table_of_pointers(shared):
+def test_skipped_unknown_behind_a_table_of_pointers(shared):  # says: not computed were read
     assert cp.concatenate([shared["known"]] * 9 + [shared["unknown"]]).tolist()[-1] == MiB
 
 
@@ -107,7 +107,7 @@ def test_passed_old_addresses_in_reused_memory_are_no_pointers(shared):
     assert cp.concatenate([shared["known"]] * 10).tolist() == [0, 1, 2] * 10
 
 
-def test_skipped_written_through_a_table_of_pointers(shared):
+def test_skipped_written_through_a_table_of_pointers(shared):  # says: not computed were read
     target = cp.zeros(1)
     table = cp.asarray([target.data.ptr, shared["unknown"].data.ptr], "u8")
     cp.RawKernel(FOLLOW, "follow")((1,), (1,), (table,))
@@ -115,7 +115,7 @@ def test_skipped_written_through_a_table_of_pointers(shared):
 
 
 @pytest.mark.devmem_emulate(False)
-def test_skipped_when_marked():
+def test_skipped_when_marked():  # says: device values were read
     assert (cp.ones(1) + 1).tolist() == [2]
 
 
@@ -137,10 +137,10 @@ def test_passed_the_host_reads_managed_memory():
     assert seen[0] == 1
 
 
-def test_skipped_the_host_reads_unknown_managed_memory():
+def test_skipped_the_host_reads_unknown_managed_memory():  # says: the host used managed memory
     _owner, seen = managed(MiB)
     assert seen[0] == 1
 
 
-def test_failed_a_wrong_value():
+def test_failed_a_wrong_value():  # says: [2.0] == [3]
     assert (cp.ones(1) + 1).tolist() == [3]

@@ -24,7 +24,7 @@ def test_passed_the_fixture_knows_of_the_marker(devmem):
 
 
 @pytest.mark.devmem_emulate("no")
-def test_error_a_bad_marker():
+def test_error_a_bad_marker():  # says: devmem_emulate: it takes no argument
     raise AssertionError("it must not run")
 
 
@@ -42,7 +42,7 @@ def test_passed_a_budget_on_a_computed_size(devmem):
         cp.empty(size)
 
 
-def test_failed_a_budget_on_a_computed_size(devmem):
+def test_failed_a_budget_on_a_computed_size(devmem):  # says: exceeds max_peak
     size = kept_half().size
     with devmem.max_peak(4095):
         cp.empty(size)
@@ -65,12 +65,13 @@ def noise():
     return cp.random.random(4)
 
 
-def test_skipped_an_assertion_on_random_numbers():
+def test_skipped_an_assertion_on_random_numbers():  # says: random numbers drawn at test_it.py:
     assert cp.random.random(4).get()[0] > 1
 
 
 @pytest.mark.parametrize("turn", [1, 2])
 def test_skipped_random_numbers_from_a_cached_fixture(noise, turn):
+    # says: random numbers drawn at test_it.py:
     with pytest.raises(ZeroDivisionError):
         1 / noise.tolist()[0]
 
@@ -79,44 +80,44 @@ def test_passed_an_assertion_that_any_numbers_meet(noise):
     assert noise.get().max() < 1
 
 
-def test_failed_no_random_number_was_read(noise):
+def test_failed_no_random_number_was_read(noise):  # says: ) is None
     assert noise is None
 
 
-def test_failed_an_error_that_is_no_assertion(noise):
+def test_failed_an_error_that_is_no_assertion(noise):  # says: IndexError
     noise.tolist()[4]
 
 
 @pytest.mark.max_peak(0)
-def test_failed_a_breach_beside_random_numbers():
+def test_failed_a_breach_beside_random_numbers():  # says: exceeds max_peak
     assert cp.random.random(4).get()[0] > 1
 
 
-def test_failed_the_next_one_has_drawn_nothing():
+def test_failed_the_next_one_has_drawn_nothing():  # says: [2.0] == [3]
     assert (cp.asarray([1.0]) + 1.0).tolist() == [3]
 
 
-def test_failed_a_bad_address():
+def test_failed_a_bad_address():  # says: the kernel poke failed
     POKE((1,), (1,), (np.uint64(0), np.int32(0)))
 
 
-def test_failed_a_compile_error():
+def test_failed_a_compile_error():  # says: CompileException
     cp.RawKernel("not C++", "k").compile()
 
 
-def test_skipped_an_instruction_that_is_not_served():
+def test_skipped_an_instruction_that_is_not_served():  # says: pmevent is not simulated
     source = 'extern "C" __global__ void k() { asm volatile("pmevent 1;"); }'
     cp.RawKernel(source, "k")((1,), (1,), ())
 
 
-def test_skipped_a_call_that_is_not_served():
+def test_skipped_a_call_that_is_not_served():  # says: malloc3DArray is not simulated
     channels = cp.cuda.texture.ChannelFormatDescriptor(32, 0, 0, 0, 2)
     cp.cuda.texture.CUDAarray(channels, 4, 4)
 
 
 @pytest.mark.parametrize("offset", [-1, 100])
 @pytest.mark.devmem_debug("guard")
-def test_failed_a_kernel_writes_one_byte_outside(offset):
+def test_failed_a_kernel_writes_one_byte_outside(offset):  # says: memory was overwritten
     POKE((1,), (1,), (cp.zeros(100, "u1"), np.int32(offset)))
 
 

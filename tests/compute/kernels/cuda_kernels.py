@@ -75,9 +75,9 @@ def test_passed_sine_of_huge_angles():
     np.testing.assert_allclose(cp.sin(cp.asarray(angles)).get(), np.sin(angles), rtol=1e-15)
 
 
-def test_failed_assertion():
+def test_failed_assertion():  # says: the assertion `a[t] == 1` failed
     run("assert(a[t] == 1);", np.zeros(64, "i4"))
 
 
-def test_skipped_heap():
+def test_skipped_heap():  # says: the device function malloc is not simulated
     run("int* volatile p = new int; a[t] = *p;", np.zeros(64, "i4"))

@@ -81,7 +81,8 @@ def test_passed_tensors_pass_between_the_libraries():
     "share", [torch.from_dlpack, lambda a: torch.as_tensor(a, device="cuda:0")]
 )
 @pytest.mark.parametrize("uploaded", ["before", "after"])
-def test_skipped_pytorch_may_have_written_cupys_array(share, uploaded):
+def test_skipped_pytorch_may_have_written_cupys_array(share, uploaded):  # says: were read
+    """This fails if the address is no longer the first field of at::TensorMaker."""
     array = cp.asarray([1.0, 2.0])
     tensor = share(array)
     if uploaded == "after":
@@ -90,7 +91,7 @@ def test_skipped_pytorch_may_have_written_cupys_array(share, uploaded):
     assert array.tolist() == [2, 3]
 
 
-def test_skipped_cupy_reads_a_tensor():
+def test_skipped_cupy_reads_a_tensor():  # says: were read
     tensor = ones(2, dtype=torch.float64)
     cp.asarray(tensor).set(torch.tensor([1.0, 2.0], dtype=torch.float64).numpy())
     tensor += 1
@@ -123,13 +124,13 @@ went_on = []
 
 
 @pytest.mark.parametrize("read", READS)
-def test_skipped_at_a_read(read):
+def test_skipped_at_a_read(read):  # says: were read
     READS[read](ones(4))
     went_on.append(read)
 
 
 @pytest.mark.parametrize("read", ["item", "truth", "cpu", "backward"])
-def test_skipped_and_no_handler_swallows_the_stop(read):
+def test_skipped_and_no_handler_swallows_the_stop(read):  # says: were read
     with contextlib.suppress(Exception):
         READS[read](ones(4))
     went_on.append(read)
@@ -139,14 +140,14 @@ def test_passed_none_of_them_went_on():
     assert went_on == []
 
 
-def test_skipped_at_a_read_on_another_thread():
+def test_skipped_at_a_read_on_another_thread():  # says: were read
     thread = threading.Thread(target=ones(1).item)
     thread.start()
     thread.join()
 
 
 @pytest.mark.max_peak(MiB)
-def test_failed_a_breach_before_the_read():
+def test_failed_a_breach_before_the_read():  # says: exceeds max_peak
     ones(MiB).sum().item()
 
 
@@ -160,7 +161,7 @@ def test_passed_a_trusted_loop_logs_its_loss():
 
 
 @pytest.mark.devmem_trust_estimates
-def test_skipped_a_trusted_loop_waits_on_a_value():
+def test_skipped_a_trusted_loop_waits_on_a_value():  # says: stopped a loop
     def unfinished():
         return not ones(1).all()
 
@@ -187,7 +188,7 @@ def test_passed_an_assumed_value_must_fit(devmem):
         ones(4).argmax().item()
 
 
-def test_skipped_a_device_time():
+def test_skipped_a_device_time():  # says: a device time was read
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     end.record()
@@ -197,11 +198,11 @@ def test_skipped_a_device_time():
 @pytest.mark.parametrize(
     "trust", [False, pytest.param(True, marks=pytest.mark.devmem_trust_estimates)]
 )
-def test_skipped_an_unknown_call(trust):
+def test_skipped_an_unknown_call(trust):  # says: cudaIpcGetMemHandle is not simulated
     ones(1).untyped_storage()._share_cuda_()
 
 
-def test_failed_a_real_error():
+def test_failed_a_real_error():  # says: shapes cannot be multiplied
     ones(2, 3) @ ones(2, 3)
 
 
@@ -262,7 +263,7 @@ def test_passed_a_graph_is_captured_and_replayed():
     assert doubled.shape == (4,)
 
 
-def test_skipped_a_graph_reads_as_it_is_replayed():
+def test_skipped_a_graph_reads_as_it_is_replayed():  # says: were read
     x, host, graph = ones(4), torch.empty(4, pin_memory=True), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         host.copy_(x, non_blocking=True)

@@ -23,15 +23,15 @@ def test_passed_a_triton_kernel():
     double[(1,)](ones(128), ones(128), 128)
 
 
-def test_skipped_a_triton_kernel_on_pinned_memory():
+def test_skipped_a_triton_kernel_on_pinned_memory():  # says: Triton kernel on host memory
     double[(1,)](ones(128), torch.empty(128, pin_memory=True), 128)
 
 
-def test_skipped_a_compiled_kernels_registers():
+def test_skipped_a_compiled_kernels_registers():  # says: n_regs is not simulated
     assert double[(1,)](ones(128), ones(128), 128).n_regs
 
 
-def test_skipped_autotuning():
+def test_skipped_autotuning():  # says: autotuning is not simulated
     configs = [triton.Config({"size": size}) for size in (64, 128)]
     triton.autotune(configs, key=[])(double)[(1,)](ones(128), ones(128))
 
@@ -44,11 +44,11 @@ def test_passed_compiled_with_no_code_generation():
 @pytest.mark.parametrize(
     "trust", [False, pytest.param(True, marks=pytest.mark.devmem_trust_estimates)]
 )
-def test_skipped_inductor(trust):
+def test_skipped_inductor(trust):  # says: torch.compile for CUDA tensors is not simulated
     torch.compile(lambda x: x.sin() + 1)(ones(8))
 
 
-def test_skipped_at_a_read_in_compiled_code():
+def test_skipped_at_a_read_in_compiled_code():  # says: device values were read
     torch.compile(lambda x: x.sum().item(), backend="eager")(ones(8))
 
 

@@ -62,7 +62,7 @@ def test_passed_checkpointing_saves_memory(devmem):
 
 
 @pytest.mark.max_peak("2 GiB")
-def test_skipped_the_users_own_positions_may_be_packed():
+def test_skipped_the_users_own_positions_may_be_packed():  # says: device values were read
     tokens = torch.ones(1, 8, dtype=torch.long, device="cuda")
     llama()(tokens, position_ids=torch.arange(8, device="cuda")[None] % 4, use_cache=False)
 
@@ -76,7 +76,7 @@ def test_passed_lora(devmem):
 
 
 @pytest.mark.max_peak("64 MiB", device="GPU:0")  # The weights alone take 16 MiB, four times over.
-def test_failed_accelerate_picks_the_gpu():
+def test_failed_accelerate_picks_the_gpu():  # says: exceeds max_peak
     accelerator, model = accelerate.Accelerator(), torch.nn.Linear(2048, 2048)
     model, optimiser = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     accelerator.backward(model(torch.ones(8, 2048, device=accelerator.device)).sum())
@@ -101,5 +101,5 @@ def test_passed_an_extensions_kernel():
     "trust", [False, pytest.param(True, marks=pytest.mark.devmem_trust_estimates)]
 )
 @pytest.mark.max_peak("1 GiB")
-def test_skipped_generate(trust):
+def test_skipped_generate(trust):  # says: device values were read
     llama().generate(torch.ones(1, 4, dtype=torch.long, device="cuda"), max_new_tokens=4)

@@ -22,11 +22,11 @@ def transform(mib):
 
 
 @pytest.mark.max_peak("64 GiB")
-def test_skipped_full_only_by_the_estimate():
+def test_skipped_full_only_by_the_estimate():  # says: an estimate ran out of memory
     transform(400)
 
 
-def test_skipped_full_under_a_fraction():
+def test_skipped_full_under_a_fraction():  # says: an estimate ran out of memory
     torch.cuda.set_per_process_memory_fraction(0.25)
     try:
         transform(96)
@@ -39,7 +39,7 @@ def test_passed_a_certain_error_is_expected():
         transform(520)
 
 
-def test_skipped_a_cached_plan_is_named(devmem):
+def test_skipped_a_cached_plan_is_named(devmem):  # says: the workspace of cuFFT
     transform(8)
     with devmem.max_peak("20 MiB"):
         transform(8)
@@ -47,7 +47,7 @@ def test_skipped_a_cached_plan_is_named(devmem):
 
 @pytest.mark.parametrize("query", ["cuda.mem_get_info", "accelerator.get_memory_info"])
 @pytest.mark.max_peak("1 GiB")
-def test_skipped_sized_by_the_free_memory(query):
+def test_skipped_sized_by_the_free_memory(query):  # says: the free memory read at
     package, name = query.split(".")
     torch.cuda.init()
     free, _ = getattr(getattr(torch, package), name)()

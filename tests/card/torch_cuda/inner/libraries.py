@@ -75,16 +75,16 @@ def test_passed_a_full_card_takes_an_engine_with_no_workspace(devmem, benchmark)
 
 
 @pytest.mark.max_peak("1 MiB")
-def test_failed_a_convolution_whose_output_is_over_budget():
+def test_failed_a_convolution_whose_output_is_over_budget():  # says: exceeds max_peak
     functional.conv2d(tensor(1, 1, 64, 64), tensor(128, 1, 1, 1))
 
 
 @pytest.mark.max_peak("1 GiB")
-def test_skipped_a_convolution_has_no_upper_bound():
+def test_skipped_a_convolution_has_no_upper_bound():  # says: to no known bound
     functional.conv2d(tensor(1, 2, 64, 64), tensor(128, 2, 1, 1))
 
 
-def test_skipped_a_time_after_a_benchmark_is_still_unknown():
+def test_skipped_a_time_after_a_benchmark_is_still_unknown():  # says: a device time was read
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         functional.conv2d(tensor(1, 3, 9, 9), tensor(3, 3, 3, 3))
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -223,7 +223,7 @@ def test_passed_ctc_loss_with_labels_on_the_card(devmem):
     assert m.peak_low >= 16 * 50 * 21 * 4  # a table over each label and its blanks
 
 
-def test_skipped_ctc_loss_with_lengths_on_the_card():
+def test_skipped_ctc_loss_with_lengths_on_the_card():  # says: device values were read
     lengths = torch.full([16], 10, device="cuda")
     functional.ctc_loss(tensor(50, 16, 20), tensor(16, 10, dtype=torch.long), lengths, lengths)
 
@@ -306,7 +306,7 @@ def test_passed_a_batch_that_magma_factors(devmem, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_skipped_magma_works_on_the_host():
+def test_skipped_magma_works_on_the_host():  # says: magma_chetrf_gpu is not simulated
     torch.linalg.ldl_factor(tensor(64, 64, dtype=torch.complex64), hermitian=True)
 
 
@@ -329,5 +329,5 @@ def test_passed_sparse_times_dense(devmem):
     assert (m.peak_low, m.peak_high) == (2 * 1024 * 64 * 4, None)
 
 
-def test_skipped_the_size_of_a_sparse_sum_needs_values():
+def test_skipped_the_size_of_a_sparse_sum_needs_values():  # says: csrgeam2
     sparse_rows() + sparse_rows()

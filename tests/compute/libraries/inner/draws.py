@@ -95,11 +95,11 @@ def test_passed_normals_come_in_pairs():
     ],
     ids=["curand", "kernel", "default_rng", "bits"],
 )
-def test_skipped_a_failed_assertion_after_a_draw(draw):
+def test_skipped_a_failed_assertion_after_a_draw(draw):  # says: random numbers drawn at test_it.py:
     assert draw().tolist() == [-1, -1]
 
 
-def test_failed_seeding_is_no_draw():
+def test_failed_seeding_is_no_draw():  # says: [1] == [2]
     cp.random.seed(1)
     cp.random.default_rng(1)
     assert cp.asarray([1]).tolist() == [2]

@@ -55,7 +55,7 @@ def unknown(*shape):
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_skipped_a_large_result(name):
+def test_skipped_a_large_result(name):  # says: --devmem-emulate-limit is 1.00 MiB
     assert first_item(LARGE[name]()) is not None
 
 
@@ -69,15 +69,15 @@ def test_passed_large_work_takes_no_time_and_spares_small_arrays(name):
 
 
 @pytest.mark.parametrize("name", ON_A_MATRIX)
-def test_skipped_a_result_of_unknown_values(name):
+def test_skipped_a_result_of_unknown_values(name):  # says: not computed were read
     assert first_item(ON_A_MATRIX[name](unknown(3, 3))) is not None
 
 
-def test_skipped_a_number_for_the_host():
+def test_skipped_a_number_for_the_host():  # says: not computed were read
     assert cp.cublas.nrm2(unknown(3, 1).ravel(), out=np.empty(())) is not None
 
 
-def test_skipped_an_unknown_factor():
+def test_skipped_an_unknown_factor():  # says: not computed were read
     x = cp.asarray([1.0])
     cp.cublas.scal(unknown(2, 2)[0, 0], x)
     assert x.tolist()
@@ -88,22 +88,22 @@ def test_passed_a_product_overwrites_unknown_values():
     assert cp.cublas.gemm("N", "N", a, a, out, 1, 0).tolist() == [[1, 0], [0, 1]]
 
 
-def test_skipped_a_product_adds_to_unknown_values():
+def test_skipped_a_product_adds_to_unknown_values():  # says: not computed were read
     a, out = cp.asarray(np.eye(2)).T, unknown(2, 2).T
     assert cp.cublas.gemm("N", "N", a, a, out, 1, 1).tolist()
 
 
-def test_skipped_a_sparse_product_with_unknown_values():
+def test_skipped_a_sparse_product_with_unknown_values():  # says: not computed were read
     assert cusparse.spmv(upload(np.eye(3)), unknown(3, 1).ravel()).tolist()
 
 
-def test_skipped_the_pivots_of_unknown_values():
+def test_skipped_the_pivots_of_unknown_values():  # says: not computed were read
     a = upload(np.eye(3))
     a.data = unknown(3, 1).ravel()
     cusparse.csrilu02(a)
 
 
-def test_skipped_a_product_of_too_many_terms():
+def test_skipped_a_product_of_too_many_terms():  # says: not computed were read
     cusparse.spgemm(upload(np.ones((2**16, 1))), upload(np.ones((1, 2**16))))
 
 
@@ -122,25 +122,25 @@ def test_passed_a_generator_goes_on_after_a_large_draw():
     assert len(set(generator.random(5).tolist())) == 5
 
 
-def test_skipped_a_call_that_is_not_served():
+def test_skipped_a_call_that_is_not_served():  # says: cusolver.dgebrd is not simulated
     cusolver.dgebrd(*[0] * 12)
 
 
-def test_skipped_a_product_by_nvmath():
+def test_skipped_a_product_by_nvmath():  # says: nvmath-python other than its FFT
     a = cp.asarray(np.eye(2))
     pytest.importorskip("nvmath").linalg.advanced.matmul(a, a)
 
 
-def test_skipped_a_handle_from_nvmath():
+def test_skipped_a_handle_from_nvmath():  # says: cublas.create is not simulated
     pytest.importorskip("nvmath.bindings.cublas").create()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_skipped_a_legacy_fft_callback():
+def test_skipped_a_legacy_fft_callback():  # says: a legacy callback of cuFFT is not simulated
     cp.fft.config.set_cufft_callbacks("d_loadCallbackPtr")
 
 
-def test_skipped_parameters_on_which_a_card_gives_junk():
+def test_skipped_parameters_on_which_a_card_gives_junk():  # says: drawing from poisson
     cp.random.default_rng(1).poisson(-1.0, 2)
 
 
@@ -182,29 +182,29 @@ BAD_OPERANDS = {
 
 
 @pytest.mark.parametrize("kind", BAD_OPERANDS)
-def test_failed_a_bad_operand(kind):
+def test_failed_a_bad_operand(kind):  # says: BadOperand: cublas.ddot
     x, host = cp.asarray(np.ones(4)), np.ones(4)
     count, address = BAD_OPERANDS[kind](x, host)
     cublas.ddot(cp.cuda.device.get_cublas_handle(), count, address, 1, address, 1, x.data.ptr)
 
 
-def test_failed_a_bad_address_for_a_result():
+def test_failed_a_bad_address_for_a_result():  # says: 0x1000 is not an address
     x = cp.asarray(np.ones(4))
     cublas.dnrm2(cp.cuda.device.get_cublas_handle(), 4, x.data.ptr, 1, 0x1000)
 
 
-def test_failed_an_fft_of_too_short_an_array():
+def test_failed_an_fft_of_too_short_an_array():  # says: cufftExecC2C: an operand ends
     x = cp.asarray(np.ones(4, "c8"))
     cufft.Plan1d(2**16, cufft.CUFFT_C2C, 1).fft(x, x, cufft.CUFFT_FORWARD)
 
 
-def test_failed_a_sparse_index_out_of_range():
+def test_failed_a_sparse_index_out_of_range():  # says: an index outside 0 to 1
     a = upload(np.eye(2))
     a.indices.set(np.array([0, 2**30], "i4"))
     cusparse.spmv(a, cp.asarray([1.0, 1]))
 
 
-def test_failed_a_destroyed_generator():
+def test_failed_a_destroyed_generator():  # says: was destroyed
     generator, out = curand.createGenerator(curand.CURAND_RNG_PSEUDO_DEFAULT), cp.empty(2, "u4")
     curand.destroyGenerator(generator)
     curand.generate(generator, out.data.ptr, 2)

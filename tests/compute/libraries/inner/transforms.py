@@ -109,7 +109,7 @@ if hasattr(cufft, "setJITCallback"):  # from CuPy 14
         ):
             close(cp.fft.rfft(cp.asarray(a)), np.fft.rfft(a * weights).conj())
 
-    def test_skipped_a_callback_whose_data_is_unknown():
+    def test_skipped_a_callback_whose_data_is_unknown():  # says: not computed were read
         weights = cp.empty(2**30)
         with cp.fft.config.set_cufft_callbacks(
             WINDOW, cb_load_name="window", cb_load_data=weights.data, cb_ver="jit"

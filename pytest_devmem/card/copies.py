@@ -103,13 +103,16 @@ class Copies:
                 values.keep_upload(written, read.address)
         else:
             data = values.upload_at(read) or reader.answer(read)
-            zero(written)
+            if len(data) < written.size:
+                zero(written)
             ctypes.memmove(written.address, data, len(data))
 
     def _can_copy(self, written: ByteRange, read: ByteRange) -> bool:
         from_device = self._memory.on_device(read.address)
         if not self._memory.on_device(written.address):
             return not from_device or self._values.readable(read)
+        if not self._memory.arena:
+            return False
         if not from_device and self._values.host_may_be_made_up():
             return False
         if not from_device and not scope.current().computes:  # It knows what a dry run would.

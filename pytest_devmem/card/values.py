@@ -22,6 +22,7 @@ from pytest_devmem.measure import scope
 from pytest_devmem.model.sizes import format_size
 
 LARGEST_UPLOAD = 64 << 10
+_WROTE_TO_HOST = "a kernel wrote to host memory"
 _MOST_UPLOADS = 4096
 _FEWEST_BEFORE_A_SWEEP = 256
 
@@ -35,7 +36,7 @@ class _Owner(NamedTuple):
 
 
 class _Upload(NamedTuple):
-    owner: _Owner  # The address alone may since have been reused.
+    block: _native.Extent  # Its serial tells it from a later block at the same address.
     address: int
     data: bytes
 
@@ -109,12 +110,23 @@ class Values:
     def leave_out(self, writes: list[ByteRange]) -> None:
         """A kernel that would have written these spans is not computed."""
         __tracebackhide__ = True
-        if self.memory.arena:
-            doubts.note_left_out()
+        doubts.note_left_out()
         for span in writes:
             self.forget(span)
         if not all(self.memory.on_device(span.address) for span in writes):
-            doubts.meet("a kernel wrote to host memory")
+            doubts.meet(_WROTE_TO_HOST)
+
+    def leave_out_at(self, addresses: list[int]) -> None:
+        """As `leave_out`, for the whole of the block at each address."""
+        __tracebackhide__ = True
+        if self.memory.arena:
+            self.leave_out([self.block(address) for address in addresses])
+            return
+        # This is every launch of a dry run, which is spared the search for the blocks.
+        for address in addresses:
+            self.drop_upload(address)
+            if not self.memory.on_device(address):
+                doubts.meet(_WROTE_TO_HOST)
 
     def learn(self, span: ByteRange) -> None:
         """Every byte of the span was written with its real value."""
@@ -169,24 +181,24 @@ class Values:
 
     def keep_upload(self, written: ByteRange, source: int) -> None:
         """Remembers the host's bytes at `source`, if they are few and no write can go unseen."""
-        if written.size > LARGEST_UPLOAD or written.address in TORCH_ADDRESSES:
+        address, size = written
+        if size > LARGEST_UPLOAD or address in TORCH_ADDRESSES:
             return
-        owner = self._owner(written.address)
-        if owner is None or owner.serial is None or owner in self._lent or self.usable(written):
+        block = _native.gpu_block_at(address)
+        if block is None or block in self._lent or (self.memory.arena and self.usable(written)):
             return
         with self._lock:
-            self.drop_upload(owner.start, owner.size)
+            self.drop_upload(block.address, block.size)
             if len(self._uploads) >= _MOST_UPLOADS:
                 self.drop_upload(next(iter(self._uploads)))
-            data = ctypes.string_at(source, written.size)
-            self._uploads[owner.start] = _Upload(owner, written.address, data)
-            bisect.insort(self._upload_starts, owner.start)
+            self._uploads[block.address] = _Upload(block, address, ctypes.string_at(source, size))
+            bisect.insort(self._upload_starts, block.address)
 
     def upload_at(self, span: ByteRange) -> bytes | None:
         """The span's bytes, if all of them lie in a remembered upload."""
-        owner = self._owner(span.address) if self._uploads else None
-        upload = self._uploads.get(owner.start) if owner else None
-        if upload is None or upload.owner != owner:
+        block = _native.gpu_block_at(span.address) if self._uploads else None
+        upload = self._uploads.get(block.address) if block else None
+        if upload is None or upload.block != block:
             return None
         offset = span.address - upload.address
         inside = 0 <= offset <= len(upload.data) - span.size
@@ -197,12 +209,14 @@ class Values:
 
         This is all that a dry run's stand-in reports. An engine reports the same work in full.
         """
+        if not self._uploads:
+            return
         with self._lock:
             starts = self._upload_starts
-            for index in reversed(range(bisect.bisect_left(starts, address + size))):
-                if starts[index] + self._uploads[starts[index]].owner.size <= address:
-                    break
-                del self._uploads[starts.pop(index)]
+            below = bisect.bisect_left(starts, address + size) - 1
+            while below >= 0 and address < starts[below] + self._uploads[starts[below]].block.size:
+                del self._uploads[starts.pop(below)]
+                below -= 1
 
     def drop_uploads(self) -> None:
         """As `drop_upload`, for work whose targets cannot be told."""

@@ -10,7 +10,6 @@ from pytest_devmem import _native
 from pytest_devmem.card.cupy.signatures import Signature, read_signature
 from pytest_devmem.card.cupy.standins import ignore
 from pytest_devmem.card.doubts import not_simulated
-from pytest_devmem.card.memory import ByteRange
 from pytest_devmem.card.simulated import SimulatedCard, StandIn
 from pytest_devmem.model.text import counted
 
@@ -221,16 +220,14 @@ class Driver:
         signature, values = self.signatures[function], self.card.values
         word = ctypes.c_size_t.from_address
         # An array parameter starts with its data pointer.
-        found = (word(word(request.table + 8 * index).value).value for index in signature.written)
-        addresses = list(filter(None, found))
+        slots = [word(request.table + 8 * index).value for index in signature.written]
+        addresses = [address for slot in slots if (address := word(slot).value)]
 
         def leave_out() -> None:
             __tracebackhide__ = True
             if signature.anywhere:
                 values.forget_everything()
-            # Finding a block takes time, and only memory that holds values needs its extent.
-            arena = values.memory.arena
-            values.leave_out([values.block(a) if arena else ByteRange(a, 1) for a in addresses])
+            values.leave_out_at(addresses)
 
         return leave_out
 

@@ -62,15 +62,6 @@ class NamedOpRow(NamedTuple):
     workspace: int
     peak: Amount
 
-class BriefRow(NamedTuple):
-    peak: int
-    live: int
-    total: int
-    allocations: int
-    top_line: tuple[int, int, int] | None  # at the peak: one of its sites, its bytes and blocks
-    top_retained: tuple[int, int, int] | None
-    ops: tuple[Any, ...]
-
 class GuessRow(NamedTuple):
     name: int
     site: int
@@ -234,10 +225,7 @@ class Window:
     ) -> None: ...
     @property
     def with_stacks(self) -> bool: ...
-    def stop(self) -> None: ...  # The figures can still be read, with `brief` or `close`.
-    def brief(
-        self, op_name: Callable[[int], str], make_op: Callable[..., Any], /
-    ) -> BriefRow | None: ...  # None unless it saw only plain arrays on the host
+    def stop(self) -> None: ...  # The figures can still be read, with `close`.
     def close(self, op_name: Callable[[int], str] | None = None) -> list[UsageRow]: ...
     def snapshot(self, op_name: Callable[[int], str], /) -> list[UsageRow]: ...
     def pause(self) -> None: ...

@@ -185,7 +185,8 @@ class Values:
         if size > LARGEST_UPLOAD or address in TORCH_ADDRESSES:
             return
         block = _native.gpu_block_at(address)
-        if block is None or block in self._lent or (self.memory.arena and self.usable(written)):
+        has_memory = self.memory.arena and self.usable(written)
+        if block is None or has_memory or _Owner(*block) in self._lent:
             return
         with self._lock:
             self.drop_upload(block.address, block.size)

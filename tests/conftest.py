@@ -128,8 +128,6 @@ class Run:
         ):
             # A message may quote the line that has the comment.
             message, expected = SAYS.sub("", self.messages[name]), reasons[name.split("[")[0]]
-            if not expected and not os.environ.get("SAYS"):
-                continue
             assert any(text in message for text in expected), f"{name}: {expected}: {message}"
 
     def _reasons(self):

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, final
 from pytest_devmem.errors import DevmemWarning, Undecided
 from pytest_devmem.judge import cautions, messages
 from pytest_devmem.judge.budgets import judge_each
-from pytest_devmem.measure.explain.blame import blame
-from pytest_devmem.measure.explain.cycles import no_collection
+from pytest_devmem.measure.explain.cycles import blame, no_collection
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.measure.scope import Scope
 from pytest_devmem.measure.window import Window

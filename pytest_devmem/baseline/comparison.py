@@ -29,7 +29,6 @@ from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.tolerance import Tolerance
 
 STATUSES = ("grew", "unmeasured", "lost", "undecided", "improved", "new", "same")  # worst first
-FIRST_MODELS = UNKNOWN_MODELS  # Only tests/card/test_workspaces.py still imports this name.
 # CuPy makes a few host scalars the first time that it meets an op's types, and libraries build
 # small tables. Which test pays for these depends on the order, so beside a GPU they do not count.
 HOST_SLACK = 4096

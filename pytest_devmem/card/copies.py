@@ -9,7 +9,7 @@ from pytest_devmem.card import doubts
 from pytest_devmem.card.memory import ByteRange
 from pytest_devmem.card.reads import Reader, explaining_a_failure
 from pytest_devmem.card.values import LARGEST_UPLOAD, Values
-from pytest_devmem.measure import own_copies, scope
+from pytest_devmem.measure import own_calls, scope
 
 _INVALID_VALUE = 1
 
@@ -91,7 +91,7 @@ class Copies:
     def _copy(self, written: ByteRange, read: ByteRange, reader: Reader) -> None:
         __tracebackhide__ = True
         values, on_device = self._values, self._memory.on_device
-        if own_copies.active():
+        if own_calls.active():
             if values.usable(written) and values.usable(read):
                 ctypes.memmove(written.address, *read)
         elif self._can_copy(written, read):

@@ -8,7 +8,8 @@ from pytest_devmem import _native
 from pytest_devmem.card import doubts
 from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.judge import guesses
-from pytest_devmem.measure import cuda_errors, refusals
+from pytest_devmem.measure import own_calls
+from pytest_devmem.measure.explain import out_of_memory
 from pytest_devmem.measure.window import guess_of
 
 _ROUNDING = 32 << 20  # A pool may ask the card for this much more than the request.
@@ -27,7 +28,7 @@ def watch(card: SimulatedCard) -> None:
         if limits and card.shared.used(gpu) + request.size.bytes + _ROUNDING > min(limits):
             _judge(request, gpu, min(limits))
 
-    refusals.listen(refused)
+    out_of_memory.listen(refused)
 
 
 def _judge(request: _native.GuessRow, gpu: int, room: int) -> None:
@@ -42,7 +43,7 @@ def _judge(request: _native.GuessRow, gpu: int, room: int) -> None:
 def _limit_of_cupy(gpu: int, total: int) -> int:
     cupy: Any = sys.modules["cupy"]
     pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
-    with cuda_errors.Ignored():  # After a fault every call fails, which is why we are here.
+    with own_calls.Ignored():  # After a fault every call fails, which is why we are here.
         if isinstance(pool, cupy.cuda.MemoryPool):
             return int(pool.get_limit())
     return 0

@@ -78,8 +78,8 @@ def _run(chosen: argparse.Namespace) -> int:
             print(*messages.site_lines(usage.sites), sep="\n")
     if window.doubt:
         print(f"{messages.skip_reason((), window.doubt)}; what came later is not certain")
-    for unseen in window.unmeasured:
-        print(printable(f"{unseen.device} is not fully measured: {unseen.reason}"))
+    for device, reason in dict.fromkeys(unseen[:2] for unseen in window.unmeasured):
+        print(printable(f"{device} is not fully measured: {reason}"))
     return status
 
 

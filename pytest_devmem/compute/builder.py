@@ -12,8 +12,8 @@ from pytest_devmem.compute.cache import DiskCache, Entry, key_of
 from pytest_devmem.compute.frontend import Frontend
 from pytest_devmem.compute.kernels.compiler import Compiled, compile_ptx, compiler_key
 from pytest_devmem.compute.nvrtc import Ptx
-from pytest_devmem.compute.ptx.errors import UnsupportedPtx
 from pytest_devmem.compute.ptx.interface import ModuleInfo, describe
+from pytest_devmem.compute.ptx.syntax import UnsupportedPtx
 
 Progress = Callable[[str], object]
 

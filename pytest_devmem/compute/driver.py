@@ -17,8 +17,8 @@ from pytest_devmem.compute.launches import Launch, Launcher
 from pytest_devmem.compute.memory import MappedMemory
 from pytest_devmem.compute.modules import CardModule
 from pytest_devmem.compute.nvrtc import NvrtcError
-from pytest_devmem.compute.ptx.errors import PtxSyntaxError, UnsupportedPtx
 from pytest_devmem.compute.ptx.interface import KernelInfo
+from pytest_devmem.compute.ptx.syntax import PtxSyntaxError, UnsupportedPtx
 from pytest_devmem.measure import scope
 
 _WORD = 8

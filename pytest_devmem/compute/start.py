@@ -37,7 +37,7 @@ def start_emulation(
     `card`, `capacity` and `gpus` are as for `start_dry_run`. Work on a block of more than `limit`
     bytes is left out, and its results are unknown. `progress` is given a line of text now and
     then while a cold run compiles. `wrap` adds rules to the runtime's and the driver's calls, such
-    as `StickyErrors.wrap`. Raises Unsupported, with what to install if anything is missing.
+    as errors that stick. Raises Unsupported, with what to install if anything is missing.
     """
     if missing := _missing():
         extras = "emulate" if is_importable("cupy") else "cuda12,emulate"

@@ -1,12 +1,30 @@
-"""Which figure a budget is about, and its verdict."""
+"""Which figure a budget is about, and the one decision on whether that is within its bounds."""
 
 from collections.abc import Sequence
 
 from pytest_devmem.judge import guesses
-from pytest_devmem.judge.decision import decide
-from pytest_devmem.model.budgets import Budget, Verdict
+from pytest_devmem.model.budgets import Budget, Outcome, Verdict
 from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
 from pytest_devmem.model.measurement import Figure, Measurement
+
+
+def bounds(figure: Figure, *, trusted: bool) -> tuple[int, int | None]:
+    """The range to judge by. A trusted estimate counts as exact."""
+    return (figure.value, figure.value) if trusted else (figure.low, figure.high)
+
+
+def decide(
+    figure: Figure, limit: int | None, at_least: int | None = None, *, trusted: bool = False
+) -> Outcome:
+    """A bound holds or is exceeded only if that is so for every value in the figure's range."""
+    low, high = bounds(figure, trusted=trusted)
+    too_high = limit is not None and low > limit
+    too_low = at_least is not None and high is not None and high < at_least
+    if too_high or too_low:
+        return "exceeded"
+    under = limit is None or (high is not None and high <= limit)
+    over = at_least is None or low >= at_least
+    return "held" if under and over else "undecided"
 
 
 def devices_of(budget: Budget, measurement: Measurement) -> tuple[str, ...]:

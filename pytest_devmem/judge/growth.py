@@ -6,9 +6,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from pytest_devmem.judge import messages
-from pytest_devmem.judge.budgets import explained, heed_unseen, judge
+from pytest_devmem.judge.budgets import bounds, decide, explained, heed_unseen, judge
 from pytest_devmem.judge.causes import with_causes
-from pytest_devmem.judge.decision import bounds, decide
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.measurement import Figure, Leak, Measurement, Site
 from pytest_devmem.model.sizes import format_size

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from pytest_devmem.errors import BudgetExceeded, Unmeasured
+from pytest_devmem.judge.budgets import bounds
 from pytest_devmem.judge.callers import caller_lines
-from pytest_devmem.judge.decision import bounds
 from pytest_devmem.model import composition
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.caveats import Doubt

@@ -168,4 +168,4 @@ def track_block(size: int, device: object = "CPU:0", address: int = 0) -> _nativ
     name = parse_device(device)
     if name not in NAMES:
         raise ValueError(f"a block lies on one device, such as 'GPU:0', not on {device!r}")
-    return _native.Booking(NAMES.index(name), address, parse_count(size), None)
+    return _native.Booking(NAMES.index(name), address, parse_count(size))

@@ -11,13 +11,14 @@ from pytest_devmem.model.devices import NAMES
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import (
     Blocks,
+    Point,
     Site,
     Stack,
     ThreadUsage,
+    Timeline,
     by_callers,
     by_line,
 )
-from pytest_devmem.model.timeline import Point, Timeline
 
 
 def _stacks(place: Location, rows: list[_native.GroupRow]) -> tuple[Stack, ...]:

@@ -13,7 +13,7 @@ from typing import Protocol, final
 
 from pytest_devmem import _native
 from pytest_devmem._native import Role
-from pytest_devmem.measure import cuda_errors, import_costs, op_hooks, runtime
+from pytest_devmem.measure import import_costs, op_hooks, own_calls, runtime
 from pytest_devmem.measure.backend import Backend, Program, Settings
 from pytest_devmem.measure.driver import real_gpus
 from pytest_devmem.measure.imports import is_importable, is_loaded, keep_watching, when_imported
@@ -122,7 +122,7 @@ class Registry:
     def settle(self) -> None:
         """Removes what earlier work could add to the next peak, or take from it."""
         for backend in self.active:
-            with cuda_errors.Ignored():
+            with own_calls.Ignored():
                 backend.clear_caches()
         gc.collect(1)
 
@@ -169,7 +169,7 @@ class Registry:
 
     def reserved(self, device: str) -> int | None:
         """The bytes that all pools hold on `device`. None if that is not known."""
-        with cuda_errors.Ignored():
+        with own_calls.Ignored():
             sizes = [size for b in self.active if (size := b.reserved(device)) is not None]
             return sum(sizes) if sizes else None
         return None
@@ -181,7 +181,7 @@ class Registry:
         """
         free: dict[str, int] = {}
         for backend in self.active:
-            with cuda_errors.Ignored():
+            with own_calls.Ignored():
                 free |= backend.driver_free()
         return {device: size + (self.reserved(device) or 0) for device, size in free.items()}
 

@@ -11,7 +11,7 @@ from types import FrameType
 
 from pytest_devmem import _native
 from pytest_devmem._native import Category, Role
-from pytest_devmem.measure.packages import source_paths
+from pytest_devmem.measure.imports import source_paths
 from pytest_devmem.model.locations import ArrayType, Location
 
 CATEGORIES = tuple("kernel" if c.name == "none" else c.name for c in Category)  # by their number

@@ -25,10 +25,11 @@ from pytest_devmem.model.measurement import (
     Leak,
     Measurement,
     OpUsage,
+    Span,
+    Timeline,
     Usage,
     by_line,
 )
-from pytest_devmem.model.timeline import Span, Timeline
 
 _NO_OPS = (Unseen(CPU, op_hooks.OFF, "op"), Unseen(EACH_GPU, op_hooks.OFF, "op"))
 _with_curves: list[_native.Window] = []  # the open windows that keep a timeline

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.locations import Location
-from pytest_devmem.model.measurement import IDLE, Measurement, Site, Stack, Usage
+from pytest_devmem.model.measurement import IDLE, Measurement, Site, Stack, Timeline, Usage
 from pytest_devmem.model.results import (
     NO_MEMORY,
     ArrayResult,
@@ -19,7 +19,6 @@ from pytest_devmem.model.results import (
     WindowResult,
 )
 from pytest_devmem.model.text import printable
-from pytest_devmem.model.timeline import Timeline
 
 _PARTS, _STACKS, SOURCE_LENGTH = 8, 32, 200
 

@@ -104,7 +104,7 @@ def _allocator(text: str) -> str:
 
 def _packages(text: str) -> tuple[str, ...]:
     """Only the spelling is checked here. A package may not be on `sys.path` before collection."""
-    from pytest_devmem.measure.packages import check_name
+    from pytest_devmem.measure.imports import check_name
 
     return tuple(map(check_name, text.replace(",", " ").split()))
 

@@ -18,15 +18,16 @@ from pytest_devmem.api.check import Check, Policy
 from pytest_devmem.errors import FileRefused, is_out_of_memory
 from pytest_devmem.judge.budgets import applying
 from pytest_devmem.judge.endings import Circumstances
-from pytest_devmem.measure import refusals, runtime, scope, sites, stops
+from pytest_devmem.measure import runtime, scope, sites, stops
 from pytest_devmem.measure.backend import Settings
+from pytest_devmem.measure.explain import out_of_memory
+from pytest_devmem.measure.explain.out_of_memory import Refusal
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.devices import CPU, AbsentDevice
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import Measurement
-from pytest_devmem.model.refusals import Refusal
 from pytest_devmem.model.results import (
     NO_MEMORY,
     AdviceResult,
@@ -40,7 +41,7 @@ from pytest_devmem.model.results import (
 )
 from pytest_devmem.model.summaries import budget_results, device_results, window_results
 from pytest_devmem.model.text import printable
-from pytest_devmem.plugin import markers, out_of_memory
+from pytest_devmem.plugin import markers
 from pytest_devmem.plugin.internals import skip_at_test
 from pytest_devmem.plugin.markers import SetupError
 from pytest_devmem.plugin.options import Options
@@ -310,7 +311,7 @@ class Attempt:
     def note_refusal(self, request: _native.GuessRow, library: str) -> None:
         """Keeps what was live as an allocator refused a request, in case the test fails of it."""
         if self.call_check:
-            self._refusal = refusals.describe(request, library)
+            self._refusal = out_of_memory.describe(request, library)
 
     def _note_doubt(self, doubt: Doubt) -> None:
         """The test may catch its stop, or run on. What it allocates then guards nothing."""

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, final
 
 from pytest_devmem.errors import Undecided
 from pytest_devmem.measure.explain.cycles import no_collection
+from pytest_devmem.measure.explain.floor import Floor, floor
 from pytest_devmem.model.measurement import Measurement
 from pytest_devmem.model.sizes import parse_size
 from pytest_devmem.profiler import chrome, protos
 from pytest_devmem.profiler.advice import review
 from pytest_devmem.profiler.advice.finding import Advice, Review
-from pytest_devmem.profiler.floor import Floor, floor
 from pytest_devmem.profiler.metrics import OpMetricsDb
 from pytest_devmem.profiler.placement import Plan, plan
 from pytest_devmem.profiler.programs import Programs

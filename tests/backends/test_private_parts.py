@@ -74,9 +74,9 @@ def test_transfers_are_unmeasured_if_one_hook_does_not_take(run, pytester, name,
 
 def test_a_memoized_array_can_be_dropped(cp):
     """This fails on a release that hides the list of `memoize`'s caches elsewhere."""
-    from pytest_devmem.backends.cupy import memos
+    from pytest_devmem.backends.cupy import caches
 
-    drop_new_arrays = memos.mark()
+    drop_new_arrays = caches.mark()
     table = weakref.ref(cp.memoize(for_each_device=True)(lambda: cp.empty(3))())
     gc.collect()
     assert table() is not None

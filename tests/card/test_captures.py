@@ -155,7 +155,7 @@ def test_bad_beginnings_and_ends(names, fails):
 
 
 def test_the_backend_knows_of_a_capture_that_is_not_on_the_current_stream(cp, dm, names):
-    from pytest_devmem.backends.cupy.captures import under_way
+    from pytest_devmem.backends.cupy.state import under_way
 
     with dm.measure():
         before = under_way()

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from pytest_devmem import NotSimulated
-from pytest_devmem.baseline.comparison import FIRST_MODELS
 from pytest_devmem.card.cards import CARDS
 from pytest_devmem.card.workspaces import cufft, cusolver, cusolver_queries, models
 from pytest_devmem.card.workspaces.cusolver import Problem
@@ -268,7 +267,7 @@ def test_a_histogram_of_bytes_keeps_256_private_bins(cp, workspace_of):
 
 
 def test_a_changed_model_changes_the_fingerprint(monkeypatch):
-    seen = [FIRST_MODELS, fingerprint(), fingerprint()]
+    seen = ["c0e08515", fingerprint(), fingerprint()]
     for routine in cusolver.ITEMS:
         monkeypatch.setitem(cusolver.ITEMS, routine, lambda problem: 7)
         seen.append(fingerprint())

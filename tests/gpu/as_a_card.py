@@ -5,10 +5,11 @@ driver for free memory and times ops with events. Errors are sticky. The figures
 claim to be measured, so they are good for nothing but tests.
 """
 
+from sticky import StickyErrors
+
 from pytest_devmem import _native
 from pytest_devmem.card.cards import CARDS
 from pytest_devmem.compute.start import start_emulation
-from pytest_devmem.compute.sticky import StickyErrors
 from pytest_devmem.measure import runtime
 
 MILLISECONDS = {"launchKernel": 1, "malloc": 64, "moduleLoadData": 4096}

@@ -5,15 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from pytest_devmem.measure import cuda_errors
+from pytest_devmem.measure import own_calls
 
 FOLDER = Path(__file__).parents[1] / "gpu"
+STICKY_ERRORS = Path(__file__).parents[2] / "tools" / "gpu" / "sticky.py"
 
 
 @pytest.fixture
 def as_a_card(emulate, run, pytester):
-    for helper in ("as_a_card.py", "on_hardware.py"):
-        shutil.copy(FOLDER / helper, pytester.path)
+    for helper in (FOLDER / "as_a_card.py", FOLDER / "on_hardware.py", STICKY_ERRORS):
+        shutil.copy(helper, pytester.path)
 
     def as_a_card(name, *args):
         shutil.copy(FOLDER / f"{name}.py", pytester.path / "test_it.py")
@@ -37,12 +38,12 @@ def test_a_fault_changes_no_tests_end(as_a_card):
 
 @pytest.mark.parametrize("text", ["CUDA error: misaligned address", "CUDA driver error: unknown"])
 def test_pytorchs_errors_are_known_by_their_text(text):
-    with cuda_errors.Ignored() as failure:
+    with own_calls.Ignored() as failure:
         raise RuntimeError(text)
     assert failure.message == text
 
 
 @pytest.mark.parametrize("error", [RuntimeError("a bug"), ValueError("CUDA error")])
 def test_other_errors_are_not_ignored(error):
-    with pytest.raises(type(error)), cuda_errors.Ignored():
+    with pytest.raises(type(error)), own_calls.Ignored():
         raise error

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_devmem.judge.budgets import judge
-from pytest_devmem.judge.decision import decide
+from pytest_devmem.judge.budgets import decide, judge
 from pytest_devmem.judge.endings import Circumstances, Raised, ending
 from pytest_devmem.model.budgets import Budget
 from pytest_devmem.model.caveats import Doubt, Unseen

@@ -206,24 +206,12 @@ def test_a_gpu_address_leads_to_the_newest_live_block_that_holds_it():
         found = _native.gpu_block_at(2**50 + 600)
         return found and found[1:]
 
-    outer = _native.Booking(1, 2**50, 4096, None)
+    outer = _native.Booking(1, 2**50, 4096)
     assert owner() == owner() == (2**50, 4096)
-    inner, other = (_native.Booking(1, 2**50 + at, 512, None) for at in (512, 8192))
+    inner, other = (_native.Booking(1, 2**50 + at, 512) for at in (512, 8192))
     assert owner() == (2**50 + 512, 512)
     inner.release()
     assert owner() == (2**50, 4096)
     outer.release()
     assert owner() is None
     other.release()
-
-
-def test_a_block_raises_the_low_bound_only_from_when_it_is_certain(dm):
-    with dm.measure(device="GPU:0") as m:
-        result, scratch = (_native.Booking(1, 0, n, None, certain=False) for n in (4096, 8192))
-        operand = _native.Booking(1, 0, 1024, None)
-        scratch.release()
-        result.raise_low(2000)
-        result.raise_low(1)
-        result.release(), operand.release()
-    assert (m.peak, m.peak_low) == (4096 + 8192 + 1024, 2048 + 1024)
-    assert (m[0].allocations, m[0].allocations_low) == (3, 2)

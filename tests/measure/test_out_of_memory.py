@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from pytest_devmem.measure import refusals
+from pytest_devmem.measure.explain import out_of_memory
 from pytest_devmem.measure.registry import registry
 
 SOURCE = """
@@ -66,7 +66,7 @@ def test_the_largest_free_block_is_the_largest_hole(cp, allocator, seed):
     sizes = [512 * generator.randint(1, 50_000) for _ in range(9)]
     pool.set_limit(size=sum(sizes))
     seen = []
-    stop = refusals.listen(lambda *news: seen.append(refusals.describe(*news)))
+    stop = out_of_memory.listen(lambda *news: seen.append(out_of_memory.describe(*news)))
     cp.cuda.set_allocator(pool.malloc)
     try:
         registry.configure(registry.settings)
@@ -96,7 +96,7 @@ def test_a_memory_hook_sees_no_trial(cp):
 
     pool, seen = cp.cuda.MemoryPool(), []
     pool.set_limit(size=4096)
-    stop = refusals.listen(lambda *news: seen.append(refusals.describe(*news)))
+    stop = out_of_memory.listen(lambda *news: seen.append(out_of_memory.describe(*news)))
     with cp.cuda.using_allocator(pool.malloc), Counter() as hook, pytest.raises(MemoryError):
         cp.empty(8192, "u1")
     stop()

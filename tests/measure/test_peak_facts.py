@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pytest_devmem.measure.window import Window
-from pytest_devmem.model.timeline import Span, Timeline
+from pytest_devmem.model.measurement import Span, Timeline
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_devmem._native import pack
+from pytest_devmem.measure.explain.floor import floor
 from pytest_devmem.model.locations import ArrayType, Location
-from pytest_devmem.profiler.floor import floor
 from pytest_devmem.profiler.placement import plan
 from pytest_devmem.profiler.trace import READ, Buffer, Step, Trace, Use
 

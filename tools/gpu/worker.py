@@ -17,12 +17,12 @@ import msgspec
 
 from gpu.figures import Block, CardFacts, Figures, Outcome
 from gpu.parts import PARTS, Part
+from gpu.sticky import StickyErrors
 from gpu.supervisor import STARTING, Job
 from pytest_devmem.api.facade import Devmem
 from pytest_devmem.card.cards import CARDS, Card
 from pytest_devmem.card.start import start_dry_run
 from pytest_devmem.compute.start import start_emulation
-from pytest_devmem.compute.sticky import StickyErrors
 from pytest_devmem.errors import EndlessRead
 from pytest_devmem.measure import runtime, scope
 from pytest_devmem.measure.backend import Settings

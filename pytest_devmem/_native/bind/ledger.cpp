@@ -30,21 +30,16 @@ nb::list live_guesses(int device) {
 // A block booked from Python. It is released when this object dies.
 class Booking {
  public:
-  Booking(int device, uint64_t address, uint64_t bytes, nb::handle array, bool certain) {
+  Booking(int device, uint64_t address, uint64_t bytes) {
     const Device index = checked_device(device);
     Request request{address, Amount::exactly(index ? (bytes + kGpuUnit - 1) & -kGpuUnit : bytes),
                     index};
-    if (!certain) request.size.low = 0;
-    if (Operand operand; describe(array.ptr(), operand)) request.origin.shape = operand.shape;
     block_ = track(request);
   }
   Booking(const Booking&) = delete;
   ~Booking() { release(); }
   void release() {
     if (Block* block = std::exchange(block_, nullptr)) ledger.release(block, op_at_free());
-  }
-  void raise_low(uint64_t low) {
-    if (block_) ledger.raise_low(block_, (low + kGpuUnit - 1) & -kGpuUnit, op_at_free());
   }
 
  private:
@@ -121,9 +116,7 @@ void bind_ledger(nb::module_& m) {
   stats_row.define(m, "DeviceStats", "current peak num_allocs largest_alloc_size");
   extent_row.define(m, "Extent", "serial address size");
   nb::class_<Booking>(m, "Booking")
-      .def(nb::init<int, uint64_t, uint64_t, nb::handle, bool>(), "device"_a, "address"_a, "size"_a,
-           "array"_a.none(), "certain"_a = true)
-      .def("raise_low", &Booking::raise_low, "low"_a)
+      .def(nb::init<int, uint64_t, uint64_t>(), "device"_a, "address"_a, "size"_a)
       .def("release", &Booking::release);
 
   m.def("memory_info", [](int device) {

@@ -138,23 +138,6 @@ void Ledger::release(Block* block, Op* op) {
   remove(block, op);
 }
 
-void Ledger::raise_low(Block* block, uint64_t low, Op* op) {
-  const std::lock_guard guard(lock);
-  low = std::min(low, block->size.bytes);
-  if (low <= block->size.low) return;
-  const Amount more{0, low - block->size.low, 0, 0};
-  for (Window* window : windows_) {
-    if (!window->owns(*block)) continue;
-    Usage& usage = window->on(block->device);
-    usage.allocations_low += !in_doubt_ && !block->size.low;
-    usage.level.add(more, in_doubt_);
-  }
-  for (; op && block->charged && block->thread == op->thread; op = op->outer)
-    if (block->op_serial >= op->serial && block->serial >= op->first_block)
-      op->usage_on(block->device).level.add(more, in_doubt_);
-  block->size.low = low;
-}
-
 [[gnu::noinline]] void Ledger::remove_stale(Block* block) { remove(block, nullptr); }
 
 void Ledger::allocate_keyed(const Request& request, Op* op) {

@@ -51,8 +51,6 @@ class Ledger {
   // `op` is the calling thread's op, or null.
   Block* allocate(const Request& request, Op* op);
   void release(Block* block, Op* op);
-  // In a dry run, `low` bytes of the block have turned out to be certain.
-  void raise_low(Block* block, uint64_t low, Op* op);
 
   // The same for blocks that are found again by address.
   void allocate_keyed(const Request& request, Op* op);

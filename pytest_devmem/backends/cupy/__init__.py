@@ -20,12 +20,12 @@ class CupyBackend(Backend):
     def start(self) -> None:
         # These import CuPy, which by now costs nothing.
         from pytest_devmem.backends.cupy import (
-            captures,
+            caches,
             debug,
             hooks,
-            plan_caches,
             private,
             programs,
+            state,
             transfers,
         )
         from pytest_devmem.backends.cupy.allocators import Allocators
@@ -36,10 +36,10 @@ class CupyBackend(Backend):
         self._allocators = Allocators()
         self._debug = debug.DebugAdaptor()
         self._programs = programs
-        self._capturing = captures.under_way
-        self._plans = plan_caches.PlanCaches()
+        self._capturing = state.under_way
+        self._plans = caches.PlanCaches()
         self._counts_transfers = transfers.watch()
-        captures.watch()
+        state.watch()
         hooks.install()
         programs.watch()
 
@@ -65,9 +65,9 @@ class CupyBackend(Backend):
             self._plans.clear()
 
     def mark_caches(self) -> Callable[[], None]:
-        from pytest_devmem.backends.cupy import memos
+        from pytest_devmem.backends.cupy import caches
 
-        return memos.mark()
+        return caches.mark()
 
     def watch(self) -> Callable[[], list[Unseen]]:
         intact = self._allocators.installed()

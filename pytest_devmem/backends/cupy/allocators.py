@@ -16,10 +16,11 @@ from cupy.cuda import memory, memory_hook, runtime
 
 from pytest_devmem import _native
 from pytest_devmem._native import CupyAllocator
-from pytest_devmem.backends.cupy import captures, private
+from pytest_devmem.backends.cupy import private, state
 from pytest_devmem.backends.cupy.free_space import free_space
-from pytest_devmem.measure import cuda_errors, refusals
-from pytest_devmem.model.refusals import FreeSpace
+from pytest_devmem.measure import own_calls
+from pytest_devmem.measure.explain import out_of_memory
+from pytest_devmem.measure.explain.out_of_memory import FreeSpace
 
 Upstream = Callable[[int], Any]
 
@@ -63,7 +64,7 @@ class Allocators:
         self._set_local = memory._set_thread_local_allocator
         memory._set_thread_local_allocator = self._set_for_thread
         self._retire_at_memory_hooks()
-        refusals.free_space_of["cupy"] = self._free_space
+        out_of_memory.free_space_of["cupy"] = self._free_space
         self._rewrap()
 
     def current(self) -> Upstream:
@@ -75,8 +76,8 @@ class Allocators:
     def _free_space(self) -> FreeSpace | None:
         """Only CuPy's own pool is known to take trial requests without harm."""
         allocator = self._get()
-        with cuda_errors.Ignored():  # After a fault every call fails, the refused one included.
-            if self.installed() and _is_cupys_pool(allocator.upstream) and not captures.under_way():
+        with own_calls.Ignored():  # After a fault every call fails, the refused one included.
+            if self.installed() and _is_cupys_pool(allocator.upstream) and not state.under_way():
                 # The user's hook would see the trials.
                 obtain = None if _has_memory_hook() else allocator.obtain
                 return free_space(allocator.upstream.__self__, obtain)
@@ -150,4 +151,4 @@ def _take_region(bfc: CupyAllocator, size: int, regions: int) -> Any:
 
 def _may_take_more(malloc: Any) -> bool:
     """Spare bytes would count against a limit, and may need a cudaMalloc that a capture bars."""
-    return not (malloc.__self__.get_limit() or captures.under_way())
+    return not (malloc.__self__.get_limit() or state.under_way())

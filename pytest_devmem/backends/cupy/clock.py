@@ -5,8 +5,8 @@ from typing import final
 
 from cupy import cuda
 
-from pytest_devmem.backends.cupy import captures
-from pytest_devmem.measure import cuda_errors
+from pytest_devmem.backends.cupy import state
+from pytest_devmem.measure import own_calls
 
 
 @final
@@ -18,7 +18,7 @@ class _Event:
 
     def __del__(self) -> None:
         if not sys.is_finalizing():
-            with cuda_errors.Ignored():
+            with own_calls.Ignored():
                 cuda.runtime.eventDestroy(self.handle)
 
 
@@ -30,22 +30,22 @@ class EventClock:
     """
 
     def mark(self) -> _Event | None:
-        if captures.under_way():
+        if state.under_way():
             return None
-        with cuda_errors.Ignored():
+        with own_calls.Ignored():
             event = _Event(cuda.runtime.eventCreate())
             cuda.runtime.eventRecord(event.handle, cuda.get_current_stream().ptr)
             return event
         return None
 
     def reached(self, mark: _Event | None) -> bool:
-        if captures.under_way():
+        if state.under_way():
             return False
         return mark is None or bool(cuda.runtime.eventQuery(mark.handle) == 0)
 
     def picoseconds(self, start: _Event | None, end: _Event | None) -> int | None:
-        if start and end and not captures.under_way():
-            with cuda_errors.Ignored():
+        if start and end and not state.under_way():
+            with own_calls.Ignored():
                 cuda.runtime.eventSynchronize(end.handle)
                 return round(float(cuda.runtime.eventElapsedTime(start.handle, end.handle)) * 1e9)
         return None

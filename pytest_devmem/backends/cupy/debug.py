@@ -8,9 +8,9 @@ from typing import Any, final
 
 from cupy import cuda
 
-from pytest_devmem.backends.cupy import captures, health
+from pytest_devmem.backends.cupy import state
 from pytest_devmem.errors import Unmeasured
-from pytest_devmem.measure import cuda_errors, own_copies
+from pytest_devmem.measure import own_calls
 from pytest_devmem.measure.backend import Overwrite
 from pytest_devmem.measure.sites import here
 
@@ -44,12 +44,12 @@ class DebugAdaptor:
 
     def configure(self, *, guard: bool, nan: bool) -> None:
         if (guard or nan) and not (self._guard or self._nan):
-            self._faulted_before, self._findings.failure = health.has_faulted(), ""
+            self._faulted_before, self._findings.failure = state.has_faulted(), ""
         self._guard, self._nan = guard, nan
 
     def __call__(self, obtain: Callable[[int], Any], size: int) -> Any:
         # During a capture, our writes would become part of the graph.
-        if self._faulted_before or captures.under_way():
+        if self._faulted_before or state.under_way():
             self._unguarded = True
             return obtain(size)
         pad = _PAD if self._guard else 0
@@ -63,7 +63,7 @@ class DebugAdaptor:
         findings = self._findings
         for block in [*self._live, *findings.postponed]:
             block.check()
-        if not captures.under_way():
+        if not state.under_way():
             findings.postponed.clear()
         elif self._unguarded:  # An earlier test may have left it open, and so turned guards off.
             findings.failure = "a graph is still being captured"
@@ -86,7 +86,7 @@ class _Block:
 
     def _attempt(self, work: Callable[[], None]) -> None:
         """After a CUDA error the guards are given up, so that it is reported only once."""
-        with cuda_errors.Ignored() as failure:
+        with own_calls.Ignored() as failure:
             work()
         if failure.message:
             self._guards, self._findings.failure = (), failure.message
@@ -100,18 +100,18 @@ class _Block:
             self.data.memset_async(_NAN_BYTE, self._size, self._stream)
 
     def _write_guards(self) -> None:
-        with own_copies.copying():
+        with own_calls.copying():
             for guard in self._guards:
                 guard.copy_from_host_async(ctypes.addressof(_SOURCE), _PAD, self._stream)
 
     def check(self) -> None:
         """Does nothing during a capture, which waiting for the device would invalidate."""
-        if self._guards and not captures.under_way():
+        if self._guards and not state.under_way():
             self._attempt(self._compare_guards)
 
     def _compare_guards(self) -> None:
-        health.wait_for(self.data.device_id)  # The kernel at fault may be on any stream.
-        with self.data.device, own_copies.copying():
+        state.wait_for(self.data.device_id)  # The kernel at fault may be on any stream.
+        with self.data.device, own_calls.copying():
             # The emulator copies nothing from a block that is too large to be mapped.
             seen = [ctypes.create_string_buffer(_PATTERN, _PAD) for _ in self._guards]
             for guard, buffer in zip(self._guards, seen, strict=True):
@@ -125,9 +125,9 @@ class _Block:
     def __del__(self) -> None:
         if sys.is_finalizing():
             return
-        if not captures.under_way():
+        if not state.under_way():
             self.check()
-            with cuda_errors.Ignored(), self.data.device:
+            with own_calls.Ignored(), self.data.device:
                 self._fill()
         elif self._guards:
             self._findings.postponed.append(self)  # This keeps its memory from being reused.

@@ -11,8 +11,8 @@ from typing import Any, NoReturn, final
 from cupy.cuda import memory_hook, runtime
 
 from pytest_devmem.measure import runtime as running
+from pytest_devmem.measure.explain.out_of_memory import FreeSpace
 from pytest_devmem.model.devices import NAMES
-from pytest_devmem.model.refusals import FreeSpace
 
 _UNIT = 512  # Every block is a multiple of it.
 # A request that fits is cheap. One that does not runs a collection, if the pool has a limit. So the

@@ -14,7 +14,7 @@ from cupy.cuda import compiler, driver
 from pytest_devmem import _native
 from pytest_devmem._native import Category, Cost, OpSpec
 from pytest_devmem.backends.cupy import private
-from pytest_devmem.backends.cupy.plan_caches import work_areas
+from pytest_devmem.backends.cupy.caches import work_areas
 from pytest_devmem.measure import op_hooks, scope
 from pytest_devmem.measure.backend import Program
 from pytest_devmem.measure.imports import when_imported

@@ -9,7 +9,7 @@ from cupy.cuda import runtime
 
 from pytest_devmem import _native
 from pytest_devmem.backends.cupy import private
-from pytest_devmem.measure import cuda_errors, own_copies
+from pytest_devmem.measure import own_calls
 from pytest_devmem.measure.registry import registry
 
 _HOST_TO_DEVICE, _DEVICE_TO_HOST, _BY_ADDRESS = 1, 2, 4
@@ -45,7 +45,7 @@ def _counting(copy: Callable[..., None], *, flat: bool) -> Callable[..., None]:
         if kind == _BY_ADDRESS:
             ends = (_on_device(source), _on_device(target))
             kind = {(False, True): _HOST_TO_DEVICE, (True, False): _DEVICE_TO_HOST}.get(ends)
-        if kind not in (_HOST_TO_DEVICE, _DEVICE_TO_HOST) or own_copies.active():
+        if kind not in (_HOST_TO_DEVICE, _DEVICE_TO_HOST) or own_calls.active():
             return copy(*args, **kwargs)
         device = runtime.getDevice() + 1
         # Before the copy: in a dry run a download ends what is known for certain.
@@ -58,7 +58,7 @@ def _counting(copy: Callable[..., None], *, flat: bool) -> Callable[..., None]:
             if kind == _HOST_TO_DEVICE:
                 for listener in registry.upload_listeners:
                     listener(start, end)
-                with cuda_errors.Ignored():
+                with own_calls.Ignored():
                     if flat and not _on_device(source):
                         _mark_pointer_table(target, source, size)
         return None

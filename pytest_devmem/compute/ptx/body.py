@@ -5,8 +5,7 @@ from pytest_devmem.compute.ptx.emitter import Emitter
 from pytest_devmem.compute.ptx.flow import Block, Loop, walk
 from pytest_devmem.compute.ptx.instructions import translate_instruction
 from pytest_devmem.compute.ptx.registers import RegisterFile
-from pytest_devmem.compute.ptx.syntax import Instruction, Register
-from pytest_devmem.compute.ptx.types import PRED, U32
+from pytest_devmem.compute.ptx.syntax import PRED, U32, Instruction, Register
 from pytest_devmem.compute.ptx.uniform import is_uniform, moves_literal
 
 
@@ -81,7 +80,10 @@ class _Body:
             if self._pauses and (block, instruction) in self._pauses.accesses:
                 e.pause(abi.Wait.TURN)
             self._instruction(instruction)
-        labels = [_label(each) + "_again" * (each in self._running) for each in block.successors]
+        labels = [
+            f"{_label(each)}_again" if each in self._running else _label(each)
+            for each in block.successors
+        ]
         condition = block.condition
         if not labels:
             leaving = [f"store i32 {abi.Wait.EXIT:d}, ptr %stop"] if self._pauses else []

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from pytest_devmem.compute.ptx.errors import PtxSyntaxError, UnsupportedPtx
 from pytest_devmem.compute.ptx.syntax import (
     Function,
     Instruction,
     ParsedModule,
+    PtxSyntaxError,
     Register,
+    UnsupportedPtx,
     Variable,
     Vector,
 )

@@ -5,21 +5,25 @@ from contextlib import contextmanager
 
 from pytest_devmem.compute.ptx import abi
 from pytest_devmem.compute.ptx.analysis import Analysis
-from pytest_devmem.compute.ptx.errors import PtxSyntaxError, UnsupportedPtx
 from pytest_devmem.compute.ptx.ir import Builder, Value, constant
 from pytest_devmem.compute.ptx.layout import WIDEST_ACCESS, Region
 from pytest_devmem.compute.ptx.registers import THREAD, Stretch
 from pytest_devmem.compute.ptx.syntax import (
+    PRED,
+    U32,
+    U64,
     Address,
     Function,
     Negated,
     Operand,
+    PtxSyntaxError,
     Real,
     Register,
     Special,
+    Type,
+    UnsupportedPtx,
     Variable,
 )
-from pytest_devmem.compute.ptx.types import PRED, U32, U64, Type
 
 LAUNCH = Value("ptr", "%launch")
 LOCALS = Value("ptr", "%locals")

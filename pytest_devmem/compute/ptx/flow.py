@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from pytest_devmem.compute.ptx.calls import Call, split_call
-from pytest_devmem.compute.ptx.errors import PtxSyntaxError, UnsupportedPtx
 from pytest_devmem.compute.ptx.syntax import (
     Function,
     Instruction,
     Label,
     Negated,
+    PtxSyntaxError,
     Register,
+    UnsupportedPtx,
     Variable,
 )
 

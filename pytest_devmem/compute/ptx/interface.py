@@ -4,10 +4,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from pytest_devmem.compute.ptx.analysis import Analysis
-from pytest_devmem.compute.ptx.errors import UnsupportedPtx
 from pytest_devmem.compute.ptx.layout import Layout, Region
 from pytest_devmem.compute.ptx.pointers import ANYWHERE, Origin
-from pytest_devmem.compute.ptx.syntax import Function, Variable
+from pytest_devmem.compute.ptx.syntax import Function, UnsupportedPtx, Variable
 
 MAX_THREADS_PER_BLOCK = 1024
 

@@ -6,9 +6,12 @@ instructions that the emulator does not serve.
 
 import math
 
-from pytest_devmem.compute.ptx.declarations import parse_registers, parse_variables
-from pytest_devmem.compute.ptx.errors import UnsupportedPtx
-from pytest_devmem.compute.ptx.scopes import Names, labels_by_scope
+from pytest_devmem.compute.ptx.declarations import (
+    Names,
+    labels_by_scope,
+    parse_registers,
+    parse_variables,
+)
 from pytest_devmem.compute.ptx.syntax import (
     SPACES,
     Address,
@@ -20,6 +23,7 @@ from pytest_devmem.compute.ptx.syntax import (
     ParsedModule,
     Register,
     Special,
+    UnsupportedPtx,
     Variable,
     Vector,
 )

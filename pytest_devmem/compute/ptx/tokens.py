@@ -3,8 +3,7 @@
 import re
 from typing import NamedTuple
 
-from pytest_devmem.compute.ptx.errors import PtxSyntaxError
-from pytest_devmem.compute.ptx.syntax import Real
+from pytest_devmem.compute.ptx.syntax import PtxSyntaxError, Real
 
 # A word keeps its dotted suffixes, so `ld.global.u32` and `%tid.x` are one token each.
 _TOKEN = re.compile(

@@ -12,13 +12,12 @@ from pytest_devmem.compute.ptx.analysis import Analysis
 from pytest_devmem.compute.ptx.body import emit_body
 from pytest_devmem.compute.ptx.calls import split_call
 from pytest_devmem.compute.ptx.emitter import LOCALS, Emitter
-from pytest_devmem.compute.ptx.errors import UnsupportedPtx
 from pytest_devmem.compute.ptx.flow import Block, Loop, control_flow, walk
 from pytest_devmem.compute.ptx.instructions.control import function_symbol
 from pytest_devmem.compute.ptx.ir import Value, constant
 from pytest_devmem.compute.ptx.layout import align_up
 from pytest_devmem.compute.ptx.registers import RegisterFile, Stretch
-from pytest_devmem.compute.ptx.syntax import Function, Instruction
+from pytest_devmem.compute.ptx.syntax import Function, Instruction, UnsupportedPtx
 
 _MOST_LOCAL_BYTES = 512 << 10
 _MOST_PARAMETER_BYTES = 32 << 10

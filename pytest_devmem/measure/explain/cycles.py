@@ -1,16 +1,20 @@
-"""Finds the reference cycles that keep a closed window's blocks alive."""
+"""Names the causes of a breach, and above all the reference cycles that kept its blocks alive."""
 
 import contextlib
 import gc
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pytest_devmem import _native
+from pytest_devmem.judge.causes import peak_too_high, with_causes
 from pytest_devmem.measure import scope
-from pytest_devmem.measure.explain.holders import BlockFinder, block_finder
+from pytest_devmem.measure.explain.leaks import BlockFinder, block_finder
 from pytest_devmem.measure.scope import blamed
+from pytest_devmem.measure.window import Window
+from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.locations import Location
+from pytest_devmem.model.measurement import by_line
 
 _MAX_OBJECTS, _MAX_CYCLES, _MAX_NAMES = 400_000, 8, 4
 # Nearly every cycle runs through some of these, so they say nothing about it.
@@ -112,3 +116,28 @@ def _describe(cycle: list[object]) -> str:
         names[_MAX_NAMES:] = ["others"]
     listed = " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
     return listed and f"through {listed}"
+
+
+def blame(verdicts: Sequence[Verdict], window: Window) -> list[Verdict]:
+    """Adds the causes to the verdicts on `window`, which was closed under the same `no_collection`.
+
+    If a peak is too high and some blocks are still live, it runs the garbage collector, since
+    nothing else tells garbage from data.
+    """
+    if not any(peak_too_high(v) and v.measurement.on(v.device).retained for v in verdicts):
+        return [*map(with_causes, verdicts)]
+    with saved_garbage() as garbage:
+        completed = window.with_garbage(verdicts[0].measurement)  # what the finalizers free
+    cycles = {}
+    if garbage:
+        cycles = find_cycles(window.native, garbage)
+        garbage[:] = frames_of_test(garbage)  # They outlive the next collection.
+        completed = window.with_garbage(completed)
+
+    def explained(verdict: Verdict) -> Verdict:
+        usage = completed.on(verdict.device)
+        parts = (part for site in usage.collected for part in site.parts)
+        held = by_line(part._replace(holder=cycles.get(part.location, "")) for part in parts)
+        return with_causes(verdict, usage._replace(collected=held))
+
+    return [*map(explained, verdicts)]

@@ -2,18 +2,30 @@
 
 import ast
 import functools
-from typing import TYPE_CHECKING, final
+from collections.abc import Callable
+from typing import NamedTuple, final
 
 from pytest_devmem.profiler.advice import dtypes, vocabulary
 from pytest_devmem.profiler.advice.dtypes import Other
 from pytest_devmem.profiler.advice.finding import Obstacle
-from pytest_devmem.profiler.advice.source import Source, dotted, operands, quoted
+from pytest_devmem.profiler.advice.program import TracedRun
+from pytest_devmem.profiler.advice.source import Function, Source, dotted, operands, quoted
 from pytest_devmem.profiler.advice.values import SCALAR, Form, Hazard, Heap, Value, either
 
-if TYPE_CHECKING:
-    from pytest_devmem.profiler.advice.flow import Flow, Flows
-
 _Node = ast.expr | ast.stmt
+
+
+class Callee(NamedTuple):
+    """What following a function's body has shown of its result and of its parameters."""
+
+    function: Function
+    parameters: list[ast.arg]
+    returned: list[Value]
+    heap: Heap
+    located: Callable[[str], str]
+
+
+Follow = Callable[[Source, Function], Callee]  # It raises Obstacle if it cannot.
 
 
 def relation(array: Value, other: Value, other_node: ast.expr) -> Other:
@@ -36,9 +48,14 @@ class Calls:
     """`values` already holds the values of a node's parts when the node is asked about."""
 
     def __init__(
-        self, flows: "Flows", source: Source, heap: Heap, values: dict[ast.AST, Value]
+        self,
+        program: TracedRun,
+        follow: Follow,
+        source: Source,
+        heap: Heap,
+        values: dict[ast.AST, Value],
     ) -> None:
-        self._flows, self._program, self._source = flows, flows.program, source
+        self._program, self._follow, self._source = program, follow, source
         self._heap, self._values = heap, values
 
     def operator(self, node: _Node, name: str, parts: list[Value]) -> Value:
@@ -271,12 +288,12 @@ class Calls:
     def _python_call(self, node: ast.Call, arguments: list[Value]) -> Value:
         """Raises Obstacle unless the function that is called can be read."""
         if definition := self._program.definition(self._source, node.func):
-            return self._apply(node, self._flows.of(*definition), arguments, exactly=True)
+            return self._apply(node, self._follow(*definition), arguments, exactly=True)
         entered = self._program.functions_run_by(self._source, node)
         if not entered:
             raise Obstacle
         # A method or a decorated function may be another one in the next call, or be cached.
-        flows = [self._flows.of(*each) for each in entered]
+        flows = [self._follow(*each) for each in entered]
         results = [self._apply(node, flow, arguments, exactly=False) for flow in flows]
         self._heap.mark(Hazard.LENT, arguments, _passed(node))
         why = f"it comes from {quoted(node.func)}, which may return an array that others hold"
@@ -284,7 +301,7 @@ class Calls:
         return Value(frozenset([node]))
 
     def _apply(
-        self, node: ast.Call, flow: "Flow", arguments: list[Value], *, exactly: bool
+        self, node: ast.Call, flow: Callee, arguments: list[Value], *, exactly: bool
     ) -> Value:
         """Does to the arguments what the function does to its parameters."""
         returned = functools.reduce(either, flow.returned or [Value()])

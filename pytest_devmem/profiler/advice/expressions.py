@@ -2,16 +2,14 @@
 
 import ast
 import functools
-from typing import TYPE_CHECKING, final
+from typing import final
 
 from pytest_devmem.profiler.advice import vocabulary
-from pytest_devmem.profiler.advice.calls import Calls
+from pytest_devmem.profiler.advice.calls import Calls, Follow
 from pytest_devmem.profiler.advice.names import own_nodes
+from pytest_devmem.profiler.advice.program import TracedRun
 from pytest_devmem.profiler.advice.source import SCOPES, Function, Source, operands, quoted
 from pytest_devmem.profiler.advice.values import Form, Hazard, Heap, Value, either
-
-if TYPE_CHECKING:
-    from pytest_devmem.profiler.advice.flow import Flows
 
 Variables = dict[str, Value]
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -29,10 +27,12 @@ def _paired(target: ast.expr, value: ast.expr) -> list[tuple[ast.expr, ast.expr]
 
 @final
 class Evaluator:
-    def __init__(self, flows: "Flows", source: Source, function: Function, heap: Heap) -> None:
-        self._program, self._source, self._heap = flows.program, source, heap
+    def __init__(
+        self, program: TracedRun, follow: Follow, source: Source, function: Function, heap: Heap
+    ) -> None:
+        self._program, self._source, self._heap = program, source, heap
         self.values: dict[ast.AST, Value] = {}
-        self._calls = Calls(flows, source, heap, self.values)
+        self._calls = Calls(program, follow, source, heap, self.values)
         names = self._program.names(source)
         # These can change in the middle of a statement, so nothing is known of their values.
         walruses = (node for node in own_nodes(function) if isinstance(node, ast.NamedExpr))

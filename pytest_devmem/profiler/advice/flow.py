@@ -4,11 +4,12 @@ import ast
 import functools
 from typing import final
 
+from pytest_devmem.profiler.advice.calls import Callee
 from pytest_devmem.profiler.advice.expressions import Evaluator, Variables
 from pytest_devmem.profiler.advice.finding import Obstacle
 from pytest_devmem.profiler.advice.liveness import Liveness
 from pytest_devmem.profiler.advice.names import own_nodes
-from pytest_devmem.profiler.advice.program import Program
+from pytest_devmem.profiler.advice.program import TracedRun
 from pytest_devmem.profiler.advice.source import Function, Loop, Source, dotted, is_plain, sliced
 from pytest_devmem.profiler.advice.values import Form, Hazard, Heap, Value, either
 from pytest_devmem.profiler.advice.vocabulary import SEE_ALL_VARIABLES, TRANSPARENT_MANAGERS
@@ -37,7 +38,7 @@ def _merge(where: ast.AST, *paths: Variables | None) -> Variables | None:
 class Flows:
     """The flow of each function of a program, worked out when it is first needed."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: TracedRun) -> None:
         self.program = program
         self._known: dict[Function, Flow | str] = {}
         self._depth = 0
@@ -62,6 +63,10 @@ class Flows:
             raise Obstacle(found)
         return found
 
+    def callee(self, source: Source, function: Function) -> Callee:
+        flow = self.of(source, function)
+        return Callee(function, flow.parameters, flow.returned, flow.heap, flow.located)
+
 
 @final
 class Flow:
@@ -74,7 +79,7 @@ class Flow:
         self.before: dict[ast.stmt, Variables] = {}
         self.after: dict[ast.stmt, Variables] = {}
         self.returned: list[Value] = []
-        self._evaluator = Evaluator(flows, source, function, self.heap)
+        self._evaluator = Evaluator(flows.program, flows.callee, source, function, self.heap)
         self.values, self.captured = self._evaluator.values, self._evaluator.captured
         self._jumps: list[tuple[ast.stmt, Variables]] = []
         self._visited: list[Variables] = []

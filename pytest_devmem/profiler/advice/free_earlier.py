@@ -16,7 +16,7 @@ from pytest_devmem.profiler.advice.finding import LEAST_GAIN, Obstacle, Proposal
 from pytest_devmem.profiler.advice.flow import Flow, Flows
 from pytest_devmem.profiler.advice.liveness import Names, replaced
 from pytest_devmem.profiler.advice.names import own_nodes
-from pytest_devmem.profiler.advice.program import Program, require_all_uses_seen
+from pytest_devmem.profiler.advice.program import TracedRun, require_all_uses_seen
 from pytest_devmem.profiler.advice.source import last_line, may_jump
 from pytest_devmem.profiler.advice.values import Hazard
 from pytest_devmem.profiler.trace import Buffer, Change, Moment
@@ -209,7 +209,7 @@ def _changes(
     return changes
 
 
-def _passes(program: Program, flow: Flow, gap: _Gap) -> list[int]:
+def _passes(program: TracedRun, flow: Flow, gap: _Gap) -> list[int]:
     """The first tick of each step that the run can only have reached through the gap."""
     block = flow.source.siblings(gap.statement)
     cut = block.index(gap.statement) + gap.is_after

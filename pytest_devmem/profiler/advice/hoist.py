@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pytest_devmem.profiler.advice.finding import Edit, Obstacle, Proposal, living
 from pytest_devmem.profiler.advice.flow import Flow, Flows
 from pytest_devmem.profiler.advice.names import Names
-from pytest_devmem.profiler.advice.program import Program, require_all_uses_seen
+from pytest_devmem.profiler.advice.program import TracedRun, require_all_uses_seen
 from pytest_devmem.profiler.advice.source import Loop, may_jump, quoted, target_name, with_name
 from pytest_devmem.profiler.advice.values import Form, Hazard
 from pytest_devmem.profiler.advice.vocabulary import CONSTRUCTORS, DEVICE_SWITCHES, METADATA
@@ -78,7 +78,7 @@ def hoist(flows: Flows, buffer: Buffer, moment: Moment) -> Iterator[Proposal]:
     yield Proposal("hoist", source.file, call.lineno, text, edits, changes, frozenset([call]))
 
 
-def _is_invariant(program: Program, flow: Flow, loop: Loop, node: ast.expr) -> bool:
+def _is_invariant(program: TracedRun, flow: Flow, loop: Loop, node: ast.expr) -> bool:
     """True if `node` has the same value in every round."""
     if isinstance(node, _SIMPLE):
         parts = (part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
@@ -100,7 +100,7 @@ def _is_invariant(program: Program, flow: Flow, loop: Loop, node: ast.expr) -> b
     return value.form is Form.NEW or _changes_only_its_own(program, flow, loop)
 
 
-def _changes_only_its_own(program: Program, flow: Flow, loop: Loop) -> bool:
+def _changes_only_its_own(program: TracedRun, flow: Flow, loop: Loop) -> bool:
     """True if the loop cannot change an argument or a global, under whatever name."""
     bindings = program.names(flow.source).bound_in(flow.function)
     for node in ast.walk(loop):
@@ -132,7 +132,7 @@ def _reaches(names: Names, loop: Loop, statement: ast.stmt) -> bool:
 
 
 def _changes(
-    program: Program, flow: Flow, loop: Loop, copies: list[Buffer], *, is_early: bool
+    program: TracedRun, flow: Flow, loop: Loop, copies: list[Buffer], *, is_early: bool
 ) -> list[Change]:
     """Each run of the loop has one copy, which lives until the next run or the function's end."""
     inside = set(ast.walk(loop))

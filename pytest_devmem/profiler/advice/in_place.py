@@ -15,7 +15,7 @@ from pytest_devmem.profiler.advice.dtypes import Other
 from pytest_devmem.profiler.advice.finding import Obstacle, Proposal, living
 from pytest_devmem.profiler.advice.flow import Flow, Flows
 from pytest_devmem.profiler.advice.liveness import reads, replaced
-from pytest_devmem.profiler.advice.program import Program, require_all_uses_seen
+from pytest_devmem.profiler.advice.program import TracedRun, require_all_uses_seen
 from pytest_devmem.profiler.advice.source import operands, quoted, sliced, target_name, with_name
 from pytest_devmem.profiler.advice.values import Form, Hazard
 from pytest_devmem.profiler.trace import READ, RESULT, Buffer, Change, Moment
@@ -77,7 +77,7 @@ def in_place(flows: Flows, buffer: Buffer, moment: Moment) -> Iterator[Proposal]
     yield from found[False] + found[True]
 
 
-def _chains(program: Program, flow: Flow, node: ast.expr) -> Iterator[_Chain]:
+def _chains(program: TracedRun, flow: Flow, node: ast.expr) -> Iterator[_Chain]:
     """Every chain that ends in `node`, and would leave the operands evaluated in their order."""
     ufunc = program.ufunc_at(flow.source, node)
     for operand in operands(node) if ufunc else ():
@@ -89,7 +89,7 @@ def _chains(program: Program, flow: Flow, node: ast.expr) -> Iterator[_Chain]:
             break
 
 
-def _require_sole_owner(program: Program, flow: Flow, chain: _Chain) -> None:
+def _require_sole_owner(program: TracedRun, flow: Flow, chain: _Chain) -> None:
     """Raises Obstacle unless nothing would see that the chain's first operand was overwritten."""
     first, statement = chain[0].operand, flow.source.statement(chain[0].node)
     value = flow.values[first]
@@ -121,7 +121,7 @@ def _require_sole_owner(program: Program, flow: Flow, chain: _Chain) -> None:
             raise Obstacle(f"`{name}` is still needed")
 
 
-def _runs(program: Program, flow: Flow, link: _Link) -> list[_Run]:
+def _runs(program: TracedRun, flow: Flow, link: _Link) -> list[_Run]:
     """Raises Obstacle unless the operand matched the result each time that the op ran."""
     origins, runs = flow.values[link.operand].origins, []
     for index in program.steps_under(flow.source, link.node):
@@ -144,7 +144,7 @@ def _runs(program: Program, flow: Flow, link: _Link) -> list[_Run]:
     return runs
 
 
-def _tests(program: Program, flow: Flow, chain: _Chain, name: str) -> list[str]:
+def _tests(program: TracedRun, flow: Flow, chain: _Chain, name: str) -> list[str]:
     """What must be true of the variable `name` for each result to be just like it."""
     array = flow.values[chain[0].operand]
     kinds, tests = array.kinds, []
@@ -183,7 +183,7 @@ def _tests(program: Program, flow: Flow, chain: _Chain, name: str) -> list[str]:
     return list(dict.fromkeys(tests))
 
 
-def _rewritten(program: Program, flow: Flow, link: _Link, name: str) -> str:
+def _rewritten(program: TracedRun, flow: Flow, link: _Link, name: str) -> str:
     """The op, writing to `name`. Its operands keep their order, which matters for objects."""
     node, source = link.node, flow.source
     arguments = [name if each is link.operand else ast.unparse(each) for each in operands(node)]
@@ -197,7 +197,7 @@ def _rewritten(program: Program, flow: Flow, link: _Link, name: str) -> str:
     return f"{function}({', '.join(arguments)}, out={name})"
 
 
-def _proposal(program: Program, flow: Flow, chain: _Chain) -> tuple[Proposal, bool]:
+def _proposal(program: TracedRun, flow: Flow, chain: _Chain) -> tuple[Proposal, bool]:
     """Also says whether the change is under a test."""
     source, first, root = flow.source, chain[0].operand, chain[-1].node
     statement = source.statement(root)
@@ -237,7 +237,7 @@ def _proposal(program: Program, flow: Flow, chain: _Chain) -> tuple[Proposal, bo
 
 
 def _statement_ends(
-    program: Program, flow: Flow, root: ast.expr, runs: list[_Run]
+    program: TracedRun, flow: Flow, root: ast.expr, runs: list[_Run]
 ) -> dict[int, int]:
     """For each result, by its id, the tick up to which the new variable keeps it."""
     positions = program.positions(flow.function)

@@ -47,7 +47,7 @@ def require_all_uses_seen(buffer: Buffer) -> None:
 
 
 @final
-class Program:
+class TracedRun:
     """Answers questions about one trace and the files that it ran, and remembers the answers."""
 
     def __init__(self, trace: Trace) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pytest_devmem.model.locations import Location
 from pytest_devmem.profiler.advice.finding import Obstacle, Proposal, living
 from pytest_devmem.profiler.advice.flow import Flow, Flows
-from pytest_devmem.profiler.advice.program import Program, require_all_uses_seen
+from pytest_devmem.profiler.advice.program import TracedRun, require_all_uses_seen
 from pytest_devmem.profiler.advice.source import is_plain, operands, quoted
 from pytest_devmem.profiler.advice.values import Hazard
 from pytest_devmem.profiler.advice.vocabulary import CONVERSIONS
@@ -25,7 +25,7 @@ def _is_wide(buffer: Buffer) -> bool:
     return buffer.array is not None and buffer.array.dtype == "float64"
 
 
-def _follows_its_inputs(program: Program, index: int) -> bool:
+def _follows_its_inputs(program: TracedRun, index: int) -> bool:
     """Is the result's dtype decided by arrays alone? A NumPy scalar would promote again, unseen."""
     step = program.trace.steps[index]
     node = program.node(step.location)
@@ -37,7 +37,7 @@ def _follows_its_inputs(program: Program, index: int) -> bool:
     return plain and not step.composite and step.name in ("sum", "max", "min", "copy", "cumsum")
 
 
-def _narrowed(program: Program, place: Location) -> list[Buffer] | None:
+def _narrowed(program: TracedRun, place: Location) -> list[Buffer] | None:
     """The buffers that would halve, or None if that cannot be told."""
     narrow: dict[int, Buffer] = {}
     for index, step in enumerate(program.trace.steps):
@@ -129,7 +129,7 @@ def _require_known_readers(flows: Flows, buffer: Buffer) -> None:
         hazards = [Hazard.ESCAPED]  # Libraries take a result of either width.
 
 
-def _promoting_step(program: Program, buffer: Buffer) -> int | None:
+def _promoting_step(program: TracedRun, buffer: Buffer) -> int | None:
     """Follows a float64 buffer back through elementwise ops, to the one that had float32 input."""
     while _is_wide(buffer) and buffer.step >= 0:
         step = program.trace.steps[buffer.step]

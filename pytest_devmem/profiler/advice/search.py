@@ -10,7 +10,7 @@ from pytest_devmem.profiler.advice.flow import Flows
 from pytest_devmem.profiler.advice.free_earlier import free_earlier
 from pytest_devmem.profiler.advice.hoist import hoist
 from pytest_devmem.profiler.advice.in_place import in_place
-from pytest_devmem.profiler.advice.program import Program
+from pytest_devmem.profiler.advice.program import TracedRun
 from pytest_devmem.profiler.advice.promotion import promotion
 from pytest_devmem.profiler.trace import Buffer, Moment, Trace
 
@@ -40,7 +40,7 @@ class Search:
     """Finds the advice for one trace."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._flows = trace, Flows(Program(trace))
+        self._trace, self._flows = trace, Flows(TracedRun(trace))
         self._goal = (1 - LEAST_GAIN) * trace.peak
         self._attempts: dict[int, list[_Attempt]] = {}
         self._outcomes: dict[object, _Outcome] = {}

@@ -15,10 +15,8 @@ import test_ptx_memory
 import test_ptx_warps
 from ptx_kit import HEADER, call, compile_ptx, module_text
 
-from pytest_devmem.compute.ptx.errors import PtxSyntaxError, UnsupportedPtx
 from pytest_devmem.compute.ptx.instructions.table import TABLE, find_entry
-from pytest_devmem.compute.ptx.syntax import Instruction
-from pytest_devmem.compute.ptx.types import TYPES
+from pytest_devmem.compute.ptx.syntax import TYPES, Instruction, PtxSyntaxError, UnsupportedPtx
 
 MODELLED = [
     form

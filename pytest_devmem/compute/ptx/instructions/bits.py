@@ -3,8 +3,7 @@
 from pytest_devmem.compute.ptx.emitter import Emitter
 from pytest_devmem.compute.ptx.instructions.table import BITS, INTEGERS, computes, instruction
 from pytest_devmem.compute.ptx.ir import Value, constant
-from pytest_devmem.compute.ptx.syntax import Instruction, Operand
-from pytest_devmem.compute.ptx.types import U32
+from pytest_devmem.compute.ptx.syntax import U32, Instruction, Operand
 
 _FALSE = constant("i1", 0)
 

@@ -11,8 +11,7 @@ from pytest_devmem.compute.ptx.instructions.table import (
     instruction,
 )
 from pytest_devmem.compute.ptx.ir import Value, constant
-from pytest_devmem.compute.ptx.syntax import Instruction, Operand, elements
-from pytest_devmem.compute.ptx.types import PRED
+from pytest_devmem.compute.ptx.syntax import PRED, Instruction, Operand, elements
 
 # LLVM's condition for each of PTX's.
 _ORDERS = ("lt", "le", "gt", "ge")

@@ -3,10 +3,8 @@
 from pytest_devmem.compute.ptx import abi
 from pytest_devmem.compute.ptx.calls import Call, split_call
 from pytest_devmem.compute.ptx.emitter import Emitter
-from pytest_devmem.compute.ptx.errors import UnsupportedPtx
 from pytest_devmem.compute.ptx.instructions.table import instruction
-from pytest_devmem.compute.ptx.syntax import Function, Instruction, Operand
-from pytest_devmem.compute.ptx.types import U64
+from pytest_devmem.compute.ptx.syntax import U64, Function, Instruction, Operand, UnsupportedPtx
 
 # The functions that a driver provides: the native one for each, its result and its parameters.
 _SYSTEM_CALLS = {

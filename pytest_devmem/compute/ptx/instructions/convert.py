@@ -1,13 +1,11 @@
 """`cvt`: conversion between the number types."""
 
 from pytest_devmem.compute.ptx.emitter import Emitter
-from pytest_devmem.compute.ptx.errors import UnsupportedPtx
 from pytest_devmem.compute.ptx.instructions import formats
 from pytest_devmem.compute.ptx.instructions.formats import ROUNDINGS
 from pytest_devmem.compute.ptx.instructions.table import FLOATS, INTEGERS, instruction
 from pytest_devmem.compute.ptx.ir import Value, constant
-from pytest_devmem.compute.ptx.syntax import Instruction, Operand
-from pytest_devmem.compute.ptx.types import F32, Type
+from pytest_devmem.compute.ptx.syntax import F32, Instruction, Operand, Type, UnsupportedPtx
 
 _TO_WHOLE = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 

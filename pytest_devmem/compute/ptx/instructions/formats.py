@@ -6,8 +6,7 @@ A 16-bit float is widened to a double, which holds it exactly, and each result i
 from pytest_devmem.compute.ptx import abi
 from pytest_devmem.compute.ptx.emitter import UNLIKELY, Emitter
 from pytest_devmem.compute.ptx.ir import Value, constant
-from pytest_devmem.compute.ptx.syntax import Instruction, Operand
-from pytest_devmem.compute.ptx.types import Type
+from pytest_devmem.compute.ptx.syntax import Instruction, Operand, Type
 
 ROUNDINGS = "rn rz rm rp"
 _FLUSHED_BY_CPU = ("add", "sub", "mul", "div", "fma", "mad", "sqrt", "setp")

@@ -3,8 +3,7 @@
 from pytest_devmem.compute.ptx.emitter import CARRY, Emitter
 from pytest_devmem.compute.ptx.instructions.table import INTEGERS, SIGNED, computes, instruction
 from pytest_devmem.compute.ptx.ir import Value, constant
-from pytest_devmem.compute.ptx.syntax import Instruction, Operand
-from pytest_devmem.compute.ptx.types import PRED, TYPES, U32
+from pytest_devmem.compute.ptx.syntax import PRED, TYPES, U32, Instruction, Operand
 
 _WORDS = "s32 u32 s64 u64"
 

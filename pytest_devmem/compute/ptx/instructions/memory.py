@@ -15,14 +15,18 @@ from pytest_devmem.compute.ptx.instructions.table import (
 )
 from pytest_devmem.compute.ptx.ir import Value, constant
 from pytest_devmem.compute.ptx.syntax import (
+    PRED,
     SPACES,
+    TYPES,
+    U32,
+    U64,
     Instruction,
     Operand,
     Register,
+    Type,
     Vector,
     elements,
 )
-from pytest_devmem.compute.ptx.types import PRED, TYPES, U32, U64, Type
 
 _STORED = f"b8 s8 u8 b128 {BITS} {INTEGERS} {FLOATS}"
 _SPACES = " ".join(SPACES)

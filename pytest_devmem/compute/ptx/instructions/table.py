@@ -18,10 +18,8 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from pytest_devmem.compute.ptx.emitter import Emitter
-from pytest_devmem.compute.ptx.errors import UnsupportedPtx
 from pytest_devmem.compute.ptx.ir import Value
-from pytest_devmem.compute.ptx.syntax import Instruction, Operand
-from pytest_devmem.compute.ptx.types import TYPES
+from pytest_devmem.compute.ptx.syntax import TYPES, Instruction, Operand, UnsupportedPtx
 
 SIGNED = "s16 s32 s64"
 INTEGERS = f"{SIGNED} u16 u32 u64"

@@ -8,8 +8,7 @@ from pytest_devmem.compute.ptx.abi import WHOLE_WARP, Wait
 from pytest_devmem.compute.ptx.emitter import SINK, Emitter
 from pytest_devmem.compute.ptx.instructions.table import instruction
 from pytest_devmem.compute.ptx.ir import Value, constant
-from pytest_devmem.compute.ptx.syntax import Instruction, Operand, elements
-from pytest_devmem.compute.ptx.types import PRED, U32
+from pytest_devmem.compute.ptx.syntax import PRED, U32, Instruction, Operand, elements
 
 
 def _meet(e: Emitter, wait: Wait, members: Operand, value: Value | None = None) -> Value:

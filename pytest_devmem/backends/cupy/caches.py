@@ -1,18 +1,50 @@
-"""CuPy's caches of FFT plans, of which it keeps one for each thread and GPU."""
+"""The arrays and FFT plans that CuPy caches. Only the first test to need one would allocate it."""
 
 import functools
+import gc
 import re
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, final
 
 import cupy
 
-from pytest_devmem.backends.cupy import health
-from pytest_devmem.measure import cuda_errors
+from pytest_devmem.backends.cupy import state
+from pytest_devmem.measure import own_calls
 from pytest_devmem.measure.imports import when_imported
 from pytest_devmem.measure.registry import gpus_ever_used
+
+
+@functools.cache
+def _memos() -> list[dict[object, object]]:
+    """CuPy's list of all memos is no attribute, so it is traced back from a value of our own."""
+    value: list[None] = []  # The collector does not track a dict of simpler values.
+    cupy.memoize()(lambda: value)()
+    memos = [each for each in gc.get_referrers(value) if type(each) is dict]
+    lists = (each for each in gc.get_referrers(*memos) if type(each) is list and each is not memos)
+    return next(lists, [])
+
+
+def _holds_array(value: Any) -> bool:
+    parts = value.values() if type(value) is dict else value if type(value) in (tuple, list) else ()
+    return issubclass(type(value), cupy.ndarray) or any(map(_holds_array, parts))
+
+
+def mark() -> Callable[[], None]:
+    """The result drops the arrays that have been memoized since. Kernels stay."""
+    memos = _memos()
+    sizes = list(map(len, memos))
+
+    def drop_new_arrays() -> None:
+        for memo, size in zip(list(memos), sizes + [0] * len(memos), strict=False):
+            for key, value in list(memo.items())[size:] if len(memo) > size else ():
+                if _holds_array(value):
+                    memo.pop(key, None)
+
+    return drop_new_arrays
+
 
 # The modules that put plans into the cache. The second exists from CuPy 14.3.
 _USERS = ("cupy.fft._fft", "cupy.fft._fft_nvmath", "cupyx.scipy.fftpack._fft")
@@ -63,7 +95,7 @@ class PlanCaches:
         # This thread may have filled its caches before we watched, or by hand.
         if "cupy.cuda.cufft" in sys.modules or _USERS[1] in sys.modules:
             for number in gpus_ever_used():
-                with cuda_errors.Ignored(), cupy.cuda.Device(number):
+                with own_calls.Ignored(), cupy.cuda.Device(number):
                     self._note(cupy.fft.config.get_plan_cache())
         with self._lock:
             return [cache for thread in self._threads for cache in list(thread.caches.values())]
@@ -72,7 +104,7 @@ class PlanCaches:
         # From CuPy 14.3, clearing even an empty cache runs a full collection.
         filled = [cache for cache in self._all() if cache.get_curr_size()]
         # On a card that has faulted, a plan's destructor would fail where no one can catch it.
-        if filled and not health.has_faulted():
+        if filled and not state.has_faulted():
             for cache in filled:
                 cache.clear()
 

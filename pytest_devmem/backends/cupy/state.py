@@ -1,10 +1,13 @@
-"""Knows when a graph is being captured, since many CUDA calls would then invalidate it."""
+"""Whether CUDA may be called now: a capture forbids many calls, and a fault fails them all."""
 
 import functools
 import weakref
 from typing import Any
 
 from cupy import cuda
+
+from pytest_devmem.measure import own_calls
+from pytest_devmem.measure.registry import gpus_ever_used
 
 _CAPTURE_IMPLICIT = 906
 _streams: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -39,3 +42,20 @@ def under_way() -> bool:
         return bool(error.status == _CAPTURE_IMPLICIT)
     except RuntimeError:  # The capture is invalidated, but has not ended.
         return True
+
+
+def wait_for(gpu: int) -> None:
+    """Waits for the GPU's work, and raises CUDA's error if any of it has faulted."""
+    with cuda.Device(gpu):
+        # `Device.synchronize` is refused wherever the test has forbidden its own code to wait.
+        cuda.runtime.deviceSynchronize()
+
+
+def has_faulted() -> bool:
+    """Waits for each GPU that has been used, since a kernel that still runs may yet fault."""
+    if under_way():  # Waiting would invalidate it.
+        return False
+    with own_calls.Ignored() as failure:
+        for gpu in gpus_ever_used():
+            wait_for(gpu)
+    return bool(failure.message)

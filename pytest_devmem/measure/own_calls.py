@@ -1,10 +1,13 @@
-"""Keeps the errors of our own calls into CUDA away from the tests.
+"""Keeps our own calls into CUDA away from the tests: their errors, and their copies.
 
 Once a kernel has faulted, later CUDA calls of the process fail with its error, and any call can
 be the first to show it. A call of ours that passed this on would replace the test's own error, or
 fail a later test that never uses the card.
 """
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import final
 
 # These are known by name, since importing a library just to ask would take seconds.
@@ -30,3 +33,21 @@ class Ignored:
         # The error itself would keep its frames alive, and so their arrays.
         self.message = str(error) or type(error).__name__
         return True
+
+
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def copying() -> Iterator[None]:
+    """The copies that this thread makes in the block are neither transfers nor reads."""
+    outer, _thread.copying = active(), True
+    try:
+        yield
+    finally:
+        _thread.copying = outer
+
+
+def active() -> bool:
+    """Whether this thread is inside `copying`."""
+    return getattr(_thread, "copying", False)

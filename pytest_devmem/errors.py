@@ -64,6 +64,11 @@ class DevmemWarning(UserWarning):
     """A budget held, but may not be checking what its author meant."""
 
 
+def never_entered(where: object) -> Unmeasured:
+    """The failure of a budget that was made at `where`, and never used as a block."""
+    return Unmeasured(f"the budget at {where} measured nothing: use it in a `with` statement")
+
+
 def why_no_native_module() -> ImportError | None:
     """The error in loading the compiled module, without which nothing can be measured."""
     try:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, final
 
+from pytest_devmem.backends.ops import names_of
 from pytest_devmem.errors import DevmemWarning, Undecided
 from pytest_devmem.judge import cautions, messages
 from pytest_devmem.judge.budgets import judge_each
@@ -19,6 +20,7 @@ from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.devices import CPU, AbsentDevice
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import Measurement
+from pytest_devmem.model.text import printable
 
 if TYPE_CHECKING:
     from pytest_devmem.profiler.profile import Profile
@@ -62,13 +64,14 @@ class Policy(NamedTuple):
     ) -> None:
         """Ends a block with an exception, a warning, or a debt for the test's end.
 
-        If the block is `raising` an exception of its own, that one goes first.
+        If the block is `raising` an exception of its own in a test, that one goes first.
         """
         __tracebackhide__ = True
         scope.verdicts += verdicts
         failed = [verdict for verdict in verdicts if verdict.fails]
         undecided = any(verdict.outcome == "undecided" for verdict in verdicts)
-        if failed and not raising:
+        # With no test around it, nothing would tell of the breach if that exception is caught.
+        if failed and not (raising and scope.test):
             raise scope.follow(messages.failure_of(failed), failed)
         if self.in_test or failed or threading.get_ident() != scope.thread:
             scope.unanswered += verdicts
@@ -98,6 +101,24 @@ def _warn(texts: Iterable[str | None], where: Location) -> None:
     __tracebackhide__ = True
     for text in dict.fromkeys(filter(None, texts)):
         warnings.warn_explicit(text, DevmemWarning, where.file, where.line)
+
+
+def _with_op_checked(verdict: Verdict) -> Verdict:
+    """A budget on an op that did not run holds, but only if an op could have had that name."""
+    op, usages = verdict.budget.op, verdict.measurement.usages
+    if op is None or verdict.outcome != "held":
+        return verdict
+    seen = sorted({each.name for usage in usages for each in usage.ops})
+    if op in seen:
+        return verdict
+    names = names_of(op)
+    if aliases := sorted(names.intersection(seen)):
+        problem = f"the calls of {op!r} count as the op {aliases[0]!r}: use that name"
+    elif op not in names:
+        problem = f"no loaded library has an op {op!r}; those seen are: {', '.join(seen) or 'none'}"
+    else:
+        return verdict
+    return verdict._replace(outcome="undecided", unmeasured=printable(problem))
 
 
 @final
@@ -140,6 +161,12 @@ class Check:
         so_far = self.window.snapshot(self._device)
         return any(verdict.over_limit for verdict in judge_each(lasting, so_far))
 
+    def may_be_leaking(self) -> bool:
+        """True if the open window holds more than a `max_leak` allows, on any device."""
+        limits = [each.limit or 0 for each in self.budgets if each.kind == "max_leak"]
+        usages = self.window.snapshot().usages if limits else ()
+        return any(usage.retained > limit for usage in usages for limit in limits)
+
     def close(
         self, also: Judge | None = None, *, raised: bool = False, leaks: bool = False
     ) -> list[Verdict]:
@@ -154,7 +181,9 @@ class Check:
             if self._session:
                 self.profile, self._session = self._session.collect_data(), None
             self.measurement = self.window.close(self._device, leaks=leaks)
-            verdicts = judge_each(budgets, self.measurement) if budgets else []
+            verdicts = (
+                [*map(_with_op_checked, judge_each(budgets, self.measurement))] if budgets else []
+            )
             verdicts += also(self.measurement) if also else ()
             return [*map(self._advised, blame(verdicts, self.window))] if verdicts else []
 

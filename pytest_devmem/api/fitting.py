@@ -35,6 +35,10 @@ class _Trial(NamedTuple):
     doubted: bool = False  # Not even the estimate means anything.
     verdicts: Sequence[Verdict] = ()
 
+    @property
+    def saw_nothing(self) -> bool:
+        return self.surely and not any(verdict.figure.value for verdict in self.verdicts)
+
 
 @final
 class Trials:
@@ -146,7 +150,11 @@ def largest_fit(trials: Trials, low: int, high: int | None) -> Fit:
     if certain is None:
         why = f"{trials.results[low].why_not}{_by_estimates(likely)}"
         raise ValueError(f"even n={low:,} does not fit within {format_size(trials.within)}: {why}")
-    trials.policy.caution(trials.results[certain].verdicts, here())
+    verdicts = trials.results[certain].verdicts
+    if all(trial.saw_nothing for trial in trials.results.values()):
+        where = ", ".join(verdict.device for verdict in verdicts)
+        raise Unmeasured(f"largest_fit saw no allocation on {where} for any n up to {certain:,}")
+    trials.policy.caution(verdicts, here())
     fit = Fit(certain)
     fit.likely = max(certain, likely or 0)
     return fit

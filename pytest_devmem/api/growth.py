@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from pytest_devmem.api.check import Check, Policy
 from pytest_devmem.judge import growth
+from pytest_devmem.judge.budgets import with_judged, with_work
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.measurement import Measurement
@@ -39,11 +40,13 @@ def no_growth(
     except BaseException:
         check.discard()
         raise
+    grown = [name for name in kept[-1] if growth.growth(kept, name)]
 
     def judge(measurement: Measurement) -> list[Verdict]:
-        return [growth.judge_repeats(kept, measurement, name) for name in measurement.judged]
+        devices = with_judged(measurement, grown)
+        return [growth.judge_repeats(kept, measurement, name) for name in devices]
 
-    return check.close(judge, leaks=any(growth.growth(kept, name) for name in kept[-1]))
+    return check.close(judge, leaks=bool(grown))
 
 
 def growth_law(
@@ -71,6 +74,7 @@ def growth_law(
 
     def judge(last: Measurement) -> list[Verdict]:
         every = runs | {largest: last}
-        return [growth.judge_scaling(every, at_most, tolerance, name) for name in last.judged]
+        devices = with_work(last, last.usages)
+        return [growth.judge_scaling(every, at_most, tolerance, name) for name in devices]
 
     return checked_call(policy, fn, largest, no_limit_yet, device).close(judge)

@@ -1,20 +1,45 @@
 """The objects that `with devmem...` gives. Their figures exist once the block has ended."""
 
+import atexit
 import operator
+import weakref
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeVar, final
 
+from pytest_devmem import _native
 from pytest_devmem.api.check import Check, Policy, start_profile
+from pytest_devmem.errors import never_entered
 from pytest_devmem.judge.budgets import judge_each
 from pytest_devmem.measure import scope
+from pytest_devmem.measure.explain.leaks import release_frames
 from pytest_devmem.measure.sites import here
 from pytest_devmem.model.budgets import Budget, Verdict
+from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import Measurement, Usage
 
 if TYPE_CHECKING:
     from pytest_devmem.profiler.profile import Profile
 
 Result = TypeVar("Result")
+# The budgets of hand-made `Devmem` objects that have not been entered. One may be kept for later,
+# so only its death shows that it never will be.
+_hand_made: dict[weakref.ref[object], Location] = {}
+
+
+def require_entered() -> None:
+    """Raises Unmeasured if a hand-made budget was dropped unused since the last call."""
+    __tracebackhide__ = True
+    dropped = [where for handle, where in _hand_made.items() if handle() is None]
+    _hand_made.clear()
+    if dropped:
+        raise never_entered(dropped[0])
+
+
+@atexit.register
+def _fail_a_script() -> None:
+    if any(handle() is None for handle in _hand_made):
+        _native.exit_with_failure()
+        require_entered()
 
 
 class _Handle(Generic[Result]):
@@ -48,6 +73,8 @@ class WindowHandle(_Handle[Measurement]):
         self._made_in = scope.current()
         if budget and policy.in_test:
             self._made_in.unentered[self] = self._where
+        elif budget:
+            _hand_made[weakref.ref(self)] = self._where
 
     def __getitem__(self, device: object) -> Usage:
         return self.result[device]
@@ -65,6 +92,7 @@ class WindowHandle(_Handle[Measurement]):
         if self._check:
             raise RuntimeError("this window is already open; make a new one to nest")
         self._made_in.unentered.pop(self, None)
+        _hand_made.pop(weakref.ref(self), None)
         self._policy.require(self._device)
         self._result = None
         self._check = check = Check(self._policy, self._label, self._budgets, self._device)
@@ -79,8 +107,13 @@ class WindowHandle(_Handle[Measurement]):
     ) -> None:
         __tracebackhide__ = True
         if check := self._check:  # Otherwise its test has ended, and has abandoned it.
+            if isinstance(error, KeyboardInterrupt):
+                self._close(check, raised=True)
+                return
+            if error is not None and check.may_be_leaking():
+                release_frames(error)
+            verdicts = self._close(check, raised=False)
             raising = error is not None
-            verdicts = self._close(check, raised=raising)
             self._policy.settle(check.window.scope, verdicts, self._where, raising=raising)
 
     def _close(self, check: Check, *, raised: bool) -> list[Verdict]:

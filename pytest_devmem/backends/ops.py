@@ -1,9 +1,13 @@
 """What array libraries call their ops, and what kind of work each is."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from types import FunctionType, ModuleType
+from typing import Any
 
 from pytest_devmem import _native
-from pytest_devmem._native import Category, Cost, OpSpec
+from pytest_devmem._native import Category, Cost, OpSpec, Role
+from pytest_devmem.measure.sites import role_of
 
 _KINDS = {
     (Category.creation, Cost.none): "empty empty_like empty_strided new_empty",
@@ -39,6 +43,8 @@ _ALIASES = {
     "concatenate_method": "concatenate",
 }
 _DECORATORS = ("inner", "wrapper", "wrapped", "ret", "<lambda>")
+_UNNAMED = ("backward", "other")  # No function has these names.
+_ARRAYS_AND_GENERATORS = ("ndarray", "_ndarray_base", "TensorBase", "Generator", "RandomState")
 
 
 def name_ops() -> None:
@@ -48,6 +54,38 @@ def name_ops() -> None:
         _native.alias_name(name, to, KINDS.get(to, (Category.none,))[0])
     for name in _DECORATORS:
         _native.alias_name(name, "", Category.none)
+
+
+def names_of(name: str) -> set[str]:
+    """The ops that the loaded functions and array methods called `name` would count as.
+
+    It is empty for a misspelling, and may hold another name: NumPy's `abs` is the op "absolute".
+    """
+    function_name, dot, method = name.partition(".")
+    found = {name} & set(_UNNAMED)
+    for namespace in _namespaces():
+        member = namespace.get(function_name, namespace.get(f"__{name}__"))
+        if _can_be_an_op(member) and (not dot or hasattr(member, method)):
+            own = f"{getattr(member, '__name__', function_name).strip('_')}{dot}{method}"
+            found.add(_ALIASES.get(own, own))
+    return found
+
+
+def _namespaces() -> Iterator[Mapping[str, Any]]:
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] not in sys.stdlib_module_names and issubclass(
+            type(module), ModuleType
+        ):
+            yield (members := object.__getattribute__(module, "__dict__"))  # wakes no lazy module
+            classes = map(members.get, _ARRAYS_AND_GENERATORS)
+            yield from (vars(kind) for kind in classes if isinstance(kind, type))
+
+
+def _can_be_an_op(member: object) -> bool:
+    """Python code names an op only if it is an array library's own."""
+    if type(member) is FunctionType:
+        return role_of(member.__code__.co_filename) is Role.library
+    return callable(member) and not isinstance(member, type)
 
 
 def hook_names(

@@ -1,11 +1,11 @@
 """Which figure a budget is about, and the one decision on whether that is within its bounds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pytest_devmem.judge import guesses
 from pytest_devmem.model.budgets import Budget, Outcome, Verdict
 from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
-from pytest_devmem.model.measurement import Figure, Measurement
+from pytest_devmem.model.measurement import HOST_SLACK, Figure, Leak, Measurement, Usage
 
 
 def bounds(figure: Figure, *, trusted: bool) -> tuple[int, int | None]:
@@ -33,9 +33,34 @@ def devices_of(budget: Budget, measurement: Measurement) -> tuple[str, ...]:
         return NAMES[1 : max(measurement.gpus, 1) + 1]
     if budget.device:
         return (budget.device,)
-    # The suite's default device may be the host, where no transfer is counted.
-    copied = [usage.device for usage in measurement.usages if usage.transferred]
-    return tuple(copied) if budget.kind == "max_transfer" and copied else measurement.judged
+    if budget.kind == "max_transfer":
+        # The suite's default device may be the host, where no transfer is counted.
+        copied = tuple(usage.device for usage in measurement.usages if usage.transferred)
+        return copied or tuple(d for d in measurement.judged if d != CPU) or (CPU,)
+    if budget.kind == "max_leak":
+        leaks = [leak for leak in measurement.leaks if leak.size.value]
+        return with_judged(measurement, [leak.device for leak in leaks if not _is_slack(leak)])
+    if budget.op:
+        ran = [u for u in measurement.usages if any(op.name == budget.op for op in u.ops)]
+        return with_work(measurement, ran)
+    return measurement.judged
+
+
+def with_work(measurement: Measurement, usages: Iterable[Usage]) -> tuple[str, ...]:
+    """As `with_judged`, for those of the `usages` that are more than the host's scalars."""
+    busy = (usage for usage in usages if usage.device != CPU or not usage.is_only_scalars)
+    return with_judged(measurement, [usage.device for usage in busy])
+
+
+def with_judged(measurement: Measurement, others: Iterable[str]) -> tuple[str, ...]:
+    """The judged devices, and the `others` too unless the user has chosen the device."""
+    if measurement.device_named:
+        return measurement.judged
+    return tuple(dict.fromkeys([*measurement.judged, *others]))
+
+
+def _is_slack(leak: Leak) -> bool:
+    return leak.device == CPU and leak.size.value <= HOST_SLACK
 
 
 def figure_for(budget: Budget, measurement: Measurement, device: str) -> Figure:

@@ -31,9 +31,9 @@ def saw_nothing(verdict: Verdict) -> str | None:
 
 
 def missed_the_host(verdict: Verdict) -> str | None:
-    """A budget with no device goes to the GPU, even if the test did its real work on the host."""
+    """In a window that allocates on a GPU, a peak with no device is that of the GPU alone."""
     budget, measurement = verdict.budget, verdict.measurement
-    if budget.device or budget.limit is None or budget.kind not in ("max_peak", "max_leak"):
+    if budget.device or budget.limit is None or budget.kind != "max_peak":
         return None
     if verdict.outcome != "held" or CPU in measurement.judged:
         return None
@@ -43,7 +43,7 @@ def missed_the_host(verdict: Verdict) -> str | None:
         return None
     return (
         f"{budget.kind} {format_size(budget.limit)} was judged on {', '.join(measurement.judged)}, "
-        f"which the test or a fixture used, but the host's {budget.kind.removeprefix('max_')} was "
+        "where the test allocated, but the host's peak was "
         f"{format_size(host)}. Add a budget with device='cpu' (or --devmem-device=cpu) to bound "
         "the host, or name device='GPU' to leave it out"
     )

@@ -5,7 +5,9 @@ library's are charged to no window. The project's own count towards the peak, si
 be about them, but they are not leaks.
 """
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -29,6 +31,17 @@ def _after(state: tuple[Importing, int | None]) -> None:
     outer, level = state
     _native.set_importing(outer)
     resident.after_import(level)
+
+
+@contextlib.contextmanager
+def uncharged() -> Iterator[None]:
+    """What this thread allocates inside is charged to no window, as if a library imported it."""
+    outer = _native.importing()
+    _native.set_importing(Importing.library)
+    try:
+        yield
+    finally:
+        _native.set_importing(outer)
 
 
 def install() -> None:

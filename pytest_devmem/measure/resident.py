@@ -20,25 +20,28 @@ _NAMED, _COMMAND_LENGTH = 3, 60
 _open: list["Watch"] = []
 
 
-def _anonymous() -> tuple[int, int]:
-    """The resident bytes now and at their highest, less the pages of mapped files."""
+def _resident() -> tuple[int, int, int]:
+    """The resident bytes now and at their highest ever, and the part now that is mapped files."""
     with open("/proc/self/status", "rb", buffering=0) as file:
         status = file.read(8192)
     now, highest, files = (
         int(status.partition(key)[2].split(None, 1)[0]) << 10
         for key in (b"VmRSS:", b"VmHWM:", b"RssFile:")
     )
-    return now - files, highest - files
+    return now, highest, files
 
 
 def _sample() -> int:
-    """Gives each open watch the highest level so far, and has the kernel start that mark anew."""
-    now, highest = _anonymous()
+    """Gives each open watch the highest level that is known since its last sample.
+
+    The kernel's high-water mark is the user's `ru_maxrss` too, so it is never reset. A passing rise
+    is therefore seen only if it sets a new record.
+    """
+    now, highest, files = _resident()
     for watch in _open:
-        watch.rise = max(watch.rise, highest - watch.base)
-    with open("/proc/self/clear_refs", "wb", buffering=0) as file:
-        file.write(b"5")
-    return now
+        level = highest if highest > watch.record else now
+        watch.rise, watch.record = max(watch.rise, level - files - watch.base), highest
+    return now - files
 
 
 @callback
@@ -58,7 +61,7 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 @functools.cache
 def available() -> bool:
-    """Some sandboxes hide these files, or do not let the high-water mark be reset."""
+    """Some sandboxes hide the file that this reads."""
     try:
         _sample()
     except (OSError, IndexError):
@@ -72,15 +75,15 @@ class Watch:
     """Open from its construction until `close`. It needs `available()`."""
 
     def __init__(self) -> None:
-        self.base, self.rise = _sample(), 0
+        self.base, self.rise, self.record = _sample(), 0, _resident()[1]
         self.children: dict[str, None] = {}
         self._finished_children = resource.getrusage(resource.RUSAGE_CHILDREN)
         _open.append(self)
 
     def close(self) -> Process:
         """Gives the highest rise of resident memory, and the processes that were started."""
+        _sample()
         _open.remove(self)
-        rise = max(self.rise, _anonymous()[1] - self.base)
         before, after = self._finished_children, resource.getrusage(resource.RUSAGE_CHILDREN)
         # multiprocessing's "spawn" raises no audit event, but its workers' page faults show.
         if not self.children and after.ru_minflt != before.ru_minflt:
@@ -89,7 +92,7 @@ class Watch:
         # that a child shared with us before it started its own program.
         largest = after.ru_maxrss << 10
         known = after.ru_maxrss > before.ru_maxrss and largest > 2 * self.base
-        return Process(rise, tuple(self.children)[:_NAMED], largest if known else 0)
+        return Process(self.rise, tuple(self.children)[:_NAMED], largest if known else 0)
 
     def overlook(self, growth: int) -> None:
         """Takes what has just happened, and the `growth` that it left, out of the picture."""

@@ -155,7 +155,7 @@ class Window:
             _native.touch(1 << NAMES.index(item.device))
             usages[item.device] = combine(usages.get(item.device), item)
             leaks = None if leaks is None else add_leak(leaks, item)
-        judged = registry.expand(default) if default else gpus_used() or (CPU,)
+        judged = registry.expand(default) if default else _in_use(usages)
         for name in judged:
             usages.setdefault(name, self._blank(name))
         for name in [name for item in unseen if not item.only for name in _hidden(item)]:
@@ -172,6 +172,7 @@ class Window:
             leaks or (),
             registry.gpu_count(),
             self.scope.trusted,
+            device_named=default is not None,
         )
 
     def _basis(self, device: str, estimated: bool) -> Basis:
@@ -229,6 +230,18 @@ class Window:
             threads=groups.threads_of(row.at_peak, self._older_threads, stacks=stacks),
             collected=groups.sites_of(collected, stacks=stacks) if collected else (),
         )
+
+
+def _in_use(usages: dict[str, Usage]) -> tuple[str, ...]:
+    """The devices of a budget that names none: the scope's GPUs, and the host if it did the work.
+
+    A fixture's array on a GPU must not take the budget away from a window that works on the host.
+    """
+    gpus = gpus_used()
+    on_a_gpu = any(usages[name].allocations for name in gpus if name in usages)
+    if gpus and (on_a_gpu or usages.get(CPU, IDLE).is_only_scalars):
+        return gpus
+    return (*gpus, CPU)
 
 
 def guess_of(row: _native.GuessRow) -> Guess:

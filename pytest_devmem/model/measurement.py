@@ -39,6 +39,9 @@ class Span(NamedTuple):
 
 
 Basis = Literal["measured", "traced", "emulated", "estimated", "unmeasured"]
+# Code for a GPU makes a host array of each scalar, and small tables the first time that it meets an
+# op's types. Beside a GPU, this much on the host is therefore no sign of work there.
+HOST_SLACK, _SCALAR = 4096, 16
 
 
 class Figure(NamedTuple):
@@ -181,6 +184,11 @@ class Usage(NamedTuple):
         """The peak with its bounds."""
         return Figure(self.peak, self.peak_low, self.peak_high)
 
+    @property
+    def is_only_scalars(self) -> bool:
+        """True if it is no more than what libraries put on the host as they drive a GPU."""
+        return self.peak <= HOST_SLACK and self.total <= HOST_SLACK + _SCALAR * self.allocations
+
 
 IDLE = Usage(CPU)
 
@@ -224,6 +232,7 @@ class Measurement:
     gpus: int = 0  # how many the machine had
     trusted: bool = False  # The user asked for estimates to be judged as if they were real.
     process: Process | None = None
+    device_named: bool = False  # The user chose `judged`, which otherwise follows from use.
     spans: tuple[Span, ...] = ()  # its place in the window around it, if that keeps a timeline
 
     def __getitem__(self, device: object) -> Usage:

@@ -155,8 +155,10 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item: pytest.Item) -> None:
-    """Fails a test that gave itself a marker, which came too late to be measured."""
+    """Fails a test whose budget was never measured, also in a run that has no runner."""
     __tracebackhide__ = True
+    if handles := sys.modules.get("pytest_devmem.api.handles"):
+        handles.require_entered()
     if markers.has_marker(item):
         _runner(item.config).check_markers_were_seen()
 

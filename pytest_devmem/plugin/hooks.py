@@ -10,6 +10,7 @@ from pytest_devmem.backends import builtin_backends
 from pytest_devmem.measure import runtime, scope, sites
 from pytest_devmem.measure.backend import Backend
 from pytest_devmem.measure.explain import out_of_memory
+from pytest_devmem.measure.import_costs import uncharged
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.plugin import internals, options, outcome
 from pytest_devmem.plugin.markers import SetupError
@@ -98,6 +99,7 @@ class Runner:
         registry.add(b for listed in config.hook.pytest_devmem_backends() for b in listed)
         internals.wrap_fixture_requests(config, _CachedFixtures())
         config.add_cleanup(out_of_memory.listen(self._note_refusal))
+        internals.wrap_assertion_printing(config, uncharged)
         if self._suite.options.dry_run:
             from pytest_devmem.plugin.simulation import SimulatedPhases
 

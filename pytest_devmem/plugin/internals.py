@@ -1,7 +1,10 @@
 """Every use of a private part of pytest. `check` tells whether this version still fits them."""
 
 import inspect
+import operator
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import pytest
@@ -9,6 +12,7 @@ import pytest
 Decorator = TypeVar("Decorator", bound=pytest.MarkDecorator)
 FixtureWrapper = Callable[[Callable[[Any, Any], Any], Any, Any], Any]
 ABORTS = (KeyboardInterrupt, pytest.exit.Exception)  # These end the run, and not just a test.
+_ASSERTION_HELPERS = ("_saferepr", "_call_reprcompare", "_format_assertmsg")
 
 
 def check() -> Exception | None:
@@ -19,6 +23,7 @@ def check() -> Exception | None:
             return TypeError(f"FixtureDef.execute now takes {', '.join(parameters)}")
         mark_decorator(pytest.MarkDecorator, "max_peak")
         skip_at_test("")
+        operator.attrgetter(*_ASSERTION_HELPERS)(sys.modules["_pytest.assertion.rewrite"])
     except (ImportError, AttributeError, TypeError) as error:
         return error
     return None
@@ -63,6 +68,25 @@ def wrap_fixture_requests(config: pytest.Config, wrapper: FixtureWrapper) -> Non
 
     kind.execute = wrapped
     config.add_cleanup(lambda: setattr(kind, "execute", execute))
+
+
+def wrap_assertion_printing(
+    config: pytest.Config, around: Callable[[], AbstractContextManager[None]]
+) -> None:
+    """Runs the helpers that a rewritten `assert` calls, once it has failed, inside `around()`."""
+    from _pytest.assertion import rewrite
+
+    def wrap(helper: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(*args: Any) -> Any:
+            with around():
+                return helper(*args)
+
+        return wrapped
+
+    patches = pytest.MonkeyPatch()
+    config.add_cleanup(patches.undo)
+    for name in _ASSERTION_HELPERS:
+        patches.setattr(rewrite, name, wrap(getattr(rewrite, name)))
 
 
 def fixture_cache(fixture: Any) -> object:

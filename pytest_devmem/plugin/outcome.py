@@ -8,7 +8,14 @@ from collections.abc import Sequence
 import pytest
 
 from pytest_devmem import _native
-from pytest_devmem.errors import BudgetExceeded, EndlessRead, NotSimulated, Undecided, Unmeasured
+from pytest_devmem.errors import (
+    BudgetExceeded,
+    EndlessRead,
+    NotSimulated,
+    Undecided,
+    Unmeasured,
+    never_entered,
+)
 from pytest_devmem.judge import messages
 from pytest_devmem.judge.endings import Circumstances, Raised, ending
 from pytest_devmem.measure import runtime
@@ -126,8 +133,7 @@ def of_call(attempt: Attempt, own: BaseException | None) -> BaseException | None
             return AssertionError(damage)
         item.add_report_section("call", "devmem", damage)
     if outcome is None and scope.unentered:
-        where = next(iter(scope.unentered.values()))
-        return Unmeasured(f"the budget at {where} measured nothing: use it in a `with` statement")
+        return never_entered(next(iter(scope.unentered.values())))
     return outcome
 
 

@@ -46,7 +46,7 @@ def test_every_kind_of_check_warns_that_it_saw_nothing(run):
             with devmem.max_peak(9): pass
         def test_failed_law(devmem):  # says: scaling saw no allocation
             devmem.assert_scaling(lambda n: None, [1, 2])
-        def test_failed_fit(devmem):  # says: max_peak saw no allocation
+        def test_failed_fit(devmem):  # says: largest_fit saw no allocation
             devmem.largest_fit(lambda n: None, within=9, high=4)
     """
     run(source, "-Werror::pytest_devmem.DevmemWarning").assert_named_outcomes()

@@ -13,8 +13,8 @@ def test_a_budget_that_saw_nothing_warns(run):
     source = """
         @pytest.mark.max_peak(1)
         def test_failed_idle(): pass  # says: saw no allocation
-        @pytest.mark.max_peak(99, op="matmull")
-        def test_failed_typo(): np.empty(1)  # says: saw no op
+        @pytest.mark.max_peak(99, op="matmul")
+        def test_failed_op_did_not_run(): np.empty(1)  # says: saw no op 'matmul'
         @pytest.mark.max_peak(0)
         def test_passed_zero(): pass
         def test_passed_suite_default(): pass
@@ -35,11 +35,11 @@ def test_a_blind_spot_is_named_once(run, pytester):
     assert run(source, "-pxdist", "-n2").out.count("JAX is loaded") == 1
 
 
-def test_a_gpu_fixture_does_not_hide_the_host(run):
+def test_a_budget_on_the_gpu_warns_of_far_more_on_the_host(run):
     source = """
         @pytest.fixture(scope="session", autouse=True)
         def warm_up(): cp.zeros(1)
-        def test_failed_default(): np.empty(50_000_000)  # says: was judged on GPU:0
+        def test_failed_default(): cp.empty(1), np.empty(50_000_000)  # says: was judged on GPU:0
         def test_passed_scalars(): np.empty(100)
         @pytest.mark.max_peak("1 MiB", device="GPU")
         def test_passed_named_device(): cp.empty(1), np.empty(50_000_000)
@@ -54,10 +54,10 @@ def test_a_gpu_fixture_does_not_hide_the_host(run):
 @pytest.mark.parametrize(
     "code",
     [
-        "pickle.loads(BLOB)[:3].sum()",
-        "np.empty(1), len(b'x' * (48 * MiB))",
+        "KEPT.append(pickle.loads(BLOB))",
+        "np.empty(1), len(b'x' * (192 * MiB))",
         pytest.param(
-            "np.repeat(np.array(['x' * 1000], dtype='T'), 50_000)",
+            "KEPT.append(np.repeat(np.array(['x' * 1000], dtype='T'), 50_000))",
             marks=pytest.mark.skipif(np.__version__ < "2", reason="StringDType is new"),
         ),
     ],
@@ -65,13 +65,13 @@ def test_a_gpu_fixture_does_not_hide_the_host(run):
 def test_memory_outside_arrays_is_reported_and_is_no_verdict(run, code):
     source = f"""
         import pickle
-        BLOB = pickle.dumps(np.ones(48 * MiB, "u1"), protocol=4)
+        KEPT, BLOB = [], pickle.dumps(np.ones(48 * MiB, "u1"), protocol=4)
         @pytest.mark.max_peak("1 MiB")
         def test_passed_it(): {code}
     """
     result = run(source, AS_ERRORS)
     result.assert_named_outcomes()
-    assert 45 < float(result.out.split("resident memory rose by ")[1].split(" MiB")[0]) < 100
+    assert 45 < float(result.out.split("resident memory rose by ")[1].split(" MiB")[0]) < 200
 
 
 @watches_the_process

@@ -234,6 +234,8 @@ void bind_windows(nb::module_& m) {
       .def("events", &OpenWindow::events)
       .def("survivors", &OpenWindow::survivors)
       .def("collect", &OpenWindow::collect);
+  // An exception in one of Python's exit handlers leaves the status 0. This runs after them all.
+  m.def("exit_with_failure", [] { Py_AtExit([] { exit(1); }); });
   m.def("live_groups", live_groups);
   m.def("callers", sites_of);
   m.def("note_collection",

@@ -1,10 +1,12 @@
 """What a window has left behind after a collection, and what keeps each block alive."""
 
 import bisect
+import contextlib
 import functools
 import gc
 import re
 import sys
+import traceback
 import types
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -167,6 +169,34 @@ def find_leaks(window: _native.Window, *, explain: bool = True) -> tuple[Leak, .
         _leak(NAMES[device], leaked[device], holders, caches[device], window.with_stacks)
         for device in sorted({*leaked, *caches})
     )
+
+
+def release_frames(error: BaseException) -> None:
+    """Drops the variables of the calls that an exception has ended, which are no leak."""
+    # Clearing the frame of a generator that is only suspended would end that generator.
+    kinds = {
+        types.GeneratorType: "gi_frame",
+        types.CoroutineType: "cr_frame",
+        types.AsyncGeneratorType: "ag_frame",
+    }
+    suspended = {
+        getattr(each, kinds[type(each)]) for each in gc.get_objects() if type(each) in kinds
+    }
+    errors = [error]
+    for each in errors:
+        linked = (each.__cause__, each.__context__, *_grouped(each))
+        known = {id(other) for other in errors}
+        errors += [e for e in linked if isinstance(e, BaseException) and id(e) not in known]
+        for frame, _ in traceback.walk_tb(each.__traceback__):
+            if frame not in suspended:
+                with contextlib.suppress(RuntimeError):  # It is still running.
+                    frame.clear()
+
+
+def _grouped(error: BaseException) -> tuple[BaseException, ...]:
+    """The exceptions in a group. Python 3.10 has no class for those."""
+    members = getattr(error, "exceptions", ())
+    return members if isinstance(members, tuple) else ()
 
 
 def _leak(

@@ -14,7 +14,7 @@ from pytest_devmem.plugin.options import OPTIONS
 NAMES = """AddressSpace BFCAllocator Backend BudgetExceeded DeviceProfilerSession Devmem DevmemWarning
 Measurement NotSimulated Profile Undecided get_memory_info parse_size reset_memory_stats track_block
 External ExternalBlock Location Overwrite Settings Site Unmeasured Unseen Usage"""
-FLAGS = """report json html profile max_peak device allocator require_gpu advise debug dry_run gpu
+FLAGS = """strict report json html profile max_peak device allocator require_gpu advise debug dry_run gpu
 gpu_memory gpus trust_estimates save compare baseline tolerance spread_gpus markdown prune strict_compare
 emulate emulate_limit skip_frames op_hooks"""
 MARKERS = """

@@ -15,6 +15,7 @@ from pytest_devmem.baseline.entries import (
     why_no_figure,
 )
 from pytest_devmem.model.devices import CPU
+from pytest_devmem.model.measurement import HOST_SLACK
 from pytest_devmem.model.results import (
     NO_MEMORY,
     BaselineResult,
@@ -29,9 +30,8 @@ from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.tolerance import Tolerance
 
 STATUSES = ("grew", "unmeasured", "lost", "undecided", "improved", "new", "same")  # worst first
-# CuPy makes a few host scalars the first time that it meets an op's types, and libraries build
-# small tables. Which test pays for these depends on the order, so beside a GPU they do not count.
-HOST_SLACK = 4096
+# Threads that race can move a peak by this share of it. It is well short of a doubling.
+_RACE = 0.5
 
 
 class Reach(enum.Enum):
@@ -46,13 +46,14 @@ class Reach(enum.Enum):
 
 class Comparison(NamedTuple):
     result: BaselineResult
-    blame: Mapping[str, tuple[str, ...]] = {}  # by each device that grew, the lines that say where
+    blame: Mapping[str, tuple[str, ...]] = {}  # by each subject that grew, the lines that say where
 
 
 class Rules(NamedTuple):
     tolerance: Tolerance
     models: str | None = None  # identifies the workspace models of this run
     still_in_source: Callable[[StopPlace], bool] = lambda place: False
+    host_slack: int = 0  # the growth that the host is always allowed
 
 
 def reach(old: StopPlace | None, new: StopPlace | None, rules: Rules) -> Reach:
@@ -81,25 +82,41 @@ def _status(before: int, after: int, slack: int, extent: Reach) -> str:
 
 
 def _change(
-    device: str, old: Guard, usage: DeviceResult, extent: Reach, rules: Rules, least_slack: int
+    device: str,
+    old: Guard,
+    usage: DeviceResult,
+    extent: Reach,
+    rules: Rules,
+    *,
+    of_fixtures: bool = False,
 ) -> ChangeResult:
-    before, after, subject = old.peak, usage.peak, f"{device} peak"
+    before, after, figure = old.peak, usage.peak, "peak"
     remodelled = _is_remodelled(old, rules)
     if remodelled:
         before = old.peak if old.unmodelled_peak is None else old.unmodelled_peak
         after = usage.peak if usage.unmodelled_peak is None else usage.unmodelled_peak
-        subject += " without workspaces"
-    slack = max(rules.tolerance.slack(before), least_slack)
+        figure = "peak without workspaces"
+    slack = rules.tolerance.slack(before)
+    if old.thread_peaks is not None:
+        # Threads reach a peak by chance, but what they allocate in all is the same each time.
+        asks_for_more = usage.total > (old.total or 0) + rules.tolerance.slack(old.total or 0)
+        slack += max(int(_RACE * before), old.thread_peaks - before)
+        if asks_for_more and after <= before + slack and not remodelled:
+            before, after = old.thread_peaks, usage.thread_peaks or usage.peak
+            figure, slack = "sum of the threads' peaks", rules.tolerance.slack(before)
+    slack = max(slack, rules.host_slack if device == CPU else 0)
     status, limit = _status(before, after, slack, extent), before + slack
     if status == "improved" and remodelled and old.models == UNKNOWN_MODELS:
         status = "same"  # `before` still holds its workspaces, which may be all of the difference.
+    found = ChangeResult(device, status, before, after, limit, of_fixtures=of_fixtures)
     if status != "grew":
-        return ChangeResult(device, status, before, after, limit)
+        return found
+    where = " in the test's fixtures" if of_fixtures else ""
     headline = (
-        f"{subject} grew from {format_size(before)} to {format_size(after)} "
+        f"{device} {figure}{where} grew from {format_size(before)} to {format_size(after)} "
         f"({change(before, after)}; {after:,} > {limit:,} B allowed)"
     )
-    return ChangeResult(device, status, before, after, limit, headline)
+    return replace(found, headline=headline)
 
 
 def _is_remodelled(old: Guard, rules: Rules) -> bool:
@@ -123,6 +140,12 @@ def _fallback(stored: Entry, now: Mapping[str, DeviceResult]) -> ChangeResult | 
     return ChangeResult(CPU, "grew", before, after, before, headline)
 
 
+def _has_left_the_gpus(stored: Entry, result: TestResult | CallFigures) -> bool:
+    """A test that only stopped allocating there still lists the GPU that its fixtures use."""
+    was_on_gpu = any(old.peak for device, old in stored.items() if device != CPU)
+    return was_on_gpu and result.devices.keys() == {CPU}
+
+
 def _explain(status: str, old: StopPlace | None, new: Stop | None) -> str | None:
     was = f"ended at {old}" if old else "covered the whole test"
     now = f"ends at {new}" if new else "covers the whole test"
@@ -135,7 +158,7 @@ def compare(
 ) -> Comparison | None:
     """None if there is neither an entry nor anything to make one from."""
     problem = why_no_figure(result)
-    if not stored:
+    if not stored or result.exempt:
         return None if problem else Comparison(BaselineResult("new", {}))
     peaks = {device: old.peak for device, old in stored.items() if old.recorded}
     first = next(iter(stored.values()))
@@ -152,21 +175,30 @@ def compare(
     now = figures_up_to(result, stop)
     extent = reach(first.until, stop.place if stop else None, rules)
     devices = [*peaks, *(device for device in now if device not in stored)]
-    least_slack = {CPU: HOST_SLACK} if any(device != CPU for device in devices) else {}
-    changes = {}
-    for device in devices:
-        old, usage = stored.get(device, Guard(0)), now.get(device, NO_MEMORY)
-        changes[device] = _change(device, old, usage, extent, rules, least_slack.get(device, 0))
+    if any(device != CPU for device in [*devices, *(result.fixtures or ())]):
+        rules = rules._replace(host_slack=HOST_SLACK)
+    pairs = {d: (stored.get(d, Guard(0)), now.get(d, NO_MEMORY)) for d in devices}
+    by_device = {device: _change(device, *pair, extent, rules) for device, pair in pairs.items()}
     if fallback := _fallback(stored, now):
-        changes[CPU] = fallback
+        by_device[CPU] = fallback
+    changes = list(by_device.values())
+    if result.fixtures is not None and not first.plain:
+        for device in dict.fromkeys([*stored, *result.fixtures]):
+            old = stored.get(device, Guard(0)).fixtures or Guard(0)
+            usage = result.fixtures.get(device, NO_MEMORY)
+            item = _change(device, old, usage, Reach.SAME, rules, of_fixtures=True)
+            pairs[item.subject] = old, usage
+            changes += [item] if item.before or item.after else []
     blame = {}
-    for device in [device for device, item in changes.items() if item.status == "grew"]:
-        old, usage = stored.get(device, Guard(0)), now[device]
-        sites, ops = grown_sites(usage, old), grown_ops(usage, old)
-        changes[device] = replace(changes[device], sites=sites, ops=ops)
-        blame[device] = tuple(growth_lines(usage, old))
-    status = min((item.status for item in changes.values()), key=STATUSES.index, default="new")
+    for index, item in enumerate(changes):
+        if item.status == "grew":
+            old, usage = pairs.get(item.subject) or (Guard(0), now[item.device])
+            changes[index] = replace(item, sites=grown_sites(usage, old), ops=grown_ops(usage, old))
+            blame[item.subject] = tuple(growth_lines(usage, old))
+    status = min((item.status for item in changes), key=STATUSES.index, default="new")
     reason = _explain(status, first.until, stop)
+    if status == "improved" and _has_left_the_gpus(stored, result):
+        status, reason = "lost", "the test used a GPU, and now uses none"
     remodelled = any(_is_remodelled(old, rules) for old in stored.values())
-    found = BaselineResult(status, peaks, reason, remodelled, tuple(changes.values()))
+    found = BaselineResult(status, peaks, reason, remodelled, tuple(changes))
     return Comparison(found, blame)

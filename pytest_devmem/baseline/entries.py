@@ -3,9 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.results import (
     FAILED,
+    NO_MEMORY,
     CallFigures,
     Count,
     DeviceResult,
@@ -32,6 +35,12 @@ class Guard(Record, frozen=True):
     recorded: bool = True  # If not, the device has no figure, and is not compared.
     warm_caches: bool = False  # The test could use arrays that earlier tests left in caches.
     by_node_id: bool = False  # Its key may be relative to pytest's root, and not to the project.
+    # It was measured as any test is: the collector ran at will, function caches stayed full, and
+    # its fixtures have no figures.
+    plain: bool = False
+    fixtures: "Guard | None" = None  # of function scope, if they held anything
+    thread_peaks: Count | None = None  # the sum of each thread's own peak, if several allocated
+    total: Count | None = None  # of all allocations, if several threads made them
 
 
 Entry = dict[str, Guard]  # by device; one that is not listed held nothing
@@ -57,6 +66,8 @@ def figures_up_to(
 
 def why_no_figure(result: TestResult | CallFigures) -> str:
     """Why the result has no figure that the same code would give again, or ""."""
+    if result.exempt:
+        return "exempt by a marker"
     if result.unmeasured:
         return "unmeasured"
     if not result.devices:
@@ -80,15 +91,27 @@ def entry_of(result: TestResult, models: str | None) -> Entry:
     """
     until = result.until.place if result.until else None
     trusted = result.trusted_read is not None
-    entry = {CPU: Guard(0, until=until, trusted=trusted)}
-    for device, usage in figures_up_to(result, result.until).items():
-        entry[device] = Guard(
-            usage.peak,
-            site_sizes(usage),
-            {op.name: op.bytes_allocated for op in usage.ops if op.bytes_allocated},
-            until,
-            trusted,
-            None if device == CPU else models,
-            usage.unmodelled_peak,
+    called, fixtures = figures_up_to(result, result.until), result.fixtures or {}
+    entry = {}
+    for device in dict.fromkeys([CPU, *called, *fixtures]):
+        its_models = None if device == CPU else models
+        entry[device] = replace(
+            _guard(called.get(device, NO_MEMORY), its_models),
+            until=until,
+            trusted=trusted,
+            plain=result.fixtures is None,
+            fixtures=_guard(fixtures[device], its_models) if device in fixtures else None,
         )
     return entry
+
+
+def _guard(usage: DeviceResult, models: str | None) -> Guard:
+    return Guard(
+        usage.peak,
+        site_sizes(usage),
+        {op.name: op.bytes_allocated for op in usage.ops if op.bytes_allocated},
+        models=models,
+        unmodelled_peak=usage.unmodelled_peak,
+        thread_peaks=usage.thread_peaks,
+        total=None if usage.thread_peaks is None else usage.total,
+    )

@@ -11,10 +11,10 @@ class Missing(Record, frozen=True):
     """The keys of entries that no collected test has, by the reason."""
 
     gone: tuple[str, ...] = ()  # Their file was collected whole.
-    skipped: tuple[str, ...] = ()  # Their file or folder was skipped as a whole.
+    skipped: tuple[str, ...] = ()  # Their file was skipped, or their test has no parameters.
     elsewhere: tuple[str, ...] = ()  # Their file was not looked at, or does not exist.
     renamed: dict[str, str] = {}  # from a node id to its test's key  # noqa: RUF012
-    partial: bool = True  # Some tests of the files that were looked at were left out.
+    left_out: str = "no test was collected"  # what makes the run partial, or "" if it is whole
 
 
 @final
@@ -25,18 +25,19 @@ class Inventory:
         self.tests: list[tuple[str, str]] = []  # the key that each is stored under, and its own
         self.files: dict[str, bool] = {}  # whether each collector in the file has passed
         self.skipped: set[str] = set()  # files and folders
+        self.without_parameters: set[str] = set()  # the keys of tests, up to their "["
 
-    def missing(self, stored: Iterable[str], selected: int, *, narrowed: bool) -> Missing:
-        """`selected` tests will run. A `narrowed` run may have collected only part of a file."""
+    def missing(self, stored: Iterable[str], left_out: str, *, narrowed: bool) -> Missing:
+        """A `narrowed` run may have collected only part of a file."""
         gone, skipped, elsewhere = [], [], []
         folders = tuple(f"{name}/" for name in self.skipped)
         for key in sorted({*stored} - dict(self.tests).keys()):
-            if f"{file_of(key)}/".startswith(folders):
+            is_skipped = f"{file_of(key)}/".startswith(folders)
+            if is_skipped or key.partition("[")[0] in self.without_parameters:
                 skipped.append(key)
             elif self.files.get(file_of(key)) and not narrowed:
                 gone.append(key)
             else:
                 elsewhere.append(key)
         renamed = {old: key for old, key in self.tests if old != key}
-        partial = narrowed or selected < len(self.tests)
-        return Missing(tuple(gone), tuple(skipped), tuple(elsewhere), renamed, partial)
+        return Missing(tuple(gone), tuple(skipped), tuple(elsewhere), renamed, left_out)

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import final
 
@@ -62,6 +63,11 @@ class Keys:
         """The test's node id as a key, unless in the project that would name another file."""
         named = self._project / file_of(nodeid)
         return None if named.is_file() and named != path else without_group(nodeid)
+
+    def lies_outside(self, key: str, folders: Iterable[Path]) -> bool:
+        """True if the key's file is still in the project, and in none of the folders."""
+        path = self._project / file_of(key)
+        return path.exists() and not any(map(path.is_relative_to, folders))
 
     def _read_lines(self, file: str) -> frozenset[str]:
         """`file` is a path as reports show it: relative to the root, or to an import path."""

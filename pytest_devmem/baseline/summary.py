@@ -41,7 +41,7 @@ def details(test: TestResult) -> str:
     """Why a test has its status, or else the changes that are past the tolerance."""
     if test.baseline and test.baseline.reason:
         return test.baseline.reason
-    return "  ".join(f"{item.device} {change(item.before, item.after)}" for item in changed(test))
+    return "  ".join(f"{item.subject} {change(item.before, item.after)}" for item in changed(test))
 
 
 def _why_not_compared(test: TestResult) -> str:
@@ -69,7 +69,10 @@ def summarise(tests: Sequence[TestResult], run: BaselineRun) -> Summary:
         for test in tests
         if test.baseline and test.baseline.status != "same"
     ]
-    changes += [("lost", key, "its file was skipped") for key in run.lost]
+    changes += [
+        ("lost", key, "its file was skipped, or its list of parameters is empty")
+        for key in run.lost
+    ]
     changes += [("gone", key, "") for key in run.gone if run.compared]
 
     why_not = _why_not_compared if run.compared else why_unguarded
@@ -86,7 +89,7 @@ def summarise(tests: Sequence[TestResult], run: BaselineRun) -> Summary:
         _coverage(guarded, reasons.total()),
         tally(reasons.most_common()),
         [(count, *line) for line, count in stops.most_common(_STOPS)],
-        run.compared and not guarded,
+        run.compared and not guarded and not (tests and all(test.exempt for test in tests)),
         sum(test.baseline.without_workspaces for test in tests if test.baseline),
     )
 

@@ -229,6 +229,7 @@ class Window:
             timeline=timeline,
             threads=groups.threads_of(row.at_peak, self._older_threads, stacks=stacks),
             collected=groups.sites_of(collected, stacks=stacks) if collected else (),
+            thread_peaks=row.thread_peaks,
         )
 
 

@@ -178,6 +178,7 @@ class Usage(NamedTuple):
     # The blocks at the peak that only the cycle collector freed. A cycle held each when it died,
     # but the program may still have been using it at the peak.
     collected: tuple[Site, ...] = ()
+    thread_peaks: int | None = None  # the sum of each thread's own peak, if others allocated
 
     @property
     def peak_range(self) -> Figure:

@@ -123,6 +123,7 @@ class DeviceResult(Record, frozen=True):
     unmodelled_peak: Count | None = None  # only where a modelled workspace raised the peak
     composition: dict[str, Count] = {}  # what the peak is made of, where that is known
     timeline: TimelineResult | None = None
+    thread_peaks: Count | None = None  # the sum of each thread's own peak, if others allocated
 
 
 NO_MEMORY = DeviceResult(0, 0, 0, 0, 0, 0, "measured", ())  # Most tests allocate no array.
@@ -222,6 +223,11 @@ class ChangeResult(Record, frozen=True):
     headline: str = ""  # These three are for growth only.
     sites: tuple[GrowthResult, ...] = ()
     ops: tuple[GrowthResult, ...] = ()
+    of_fixtures: bool = False  # The peaks are those of the test's function-scoped fixtures.
+
+    @property
+    def subject(self) -> str:
+        return f"{self.device} in fixtures" if self.of_fixtures else self.device
 
 
 class BaselineResult(Record, frozen=True):
@@ -245,6 +251,8 @@ class CallFigures(Record, frozen=True):
     until: Stop | None = None
     trusted_read: Stop | None = None
     is_idle: bool = False
+    fixtures: dict[str, DeviceResult] | None = None
+    exempt: bool = False
 
 
 class ProcessResult(Record, frozen=True):
@@ -278,6 +286,8 @@ class TestResult(Record, frozen=True):
     reason: str | None = None  # the first line of what pytest says of a test that did not pass
     diagnosis: str | None = None  # what we added to that, such as the note on running out of memory
     process: ProcessResult | None = None
+    fixtures: dict[str, DeviceResult] | None = None  # of function scope; None if not measured
+    exempt: bool = False  # Its marker leaves it out of the baseline.
     ran_past_doubt: bool = False  # Its figures go past `doubt`, and it has none up to there.
 
     @property

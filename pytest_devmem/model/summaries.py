@@ -106,6 +106,7 @@ def device_result(usage: Usage) -> DeviceResult:
         unmodelled_peak=usage.unmodelled_peak if usage.unmodelled_peak < usage.peak else None,
         composition=dict(usage.composition),
         timeline=_timeline(usage.timeline) if usage.timeline.points else None,
+        thread_peaks=usage.thread_peaks,
     )
 
 

@@ -124,7 +124,9 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         return
     if chosen.skip_frames and not why_no_native_module():
         _skip_frames(session, chosen.skip_frames)
-    if chosen.measures_all or chosen.dry_run or any(map(markers.asks_for_us, session.items)):
+    if chosen.max_peak is not None or any(map(markers.asks_for_us, session.items)):
+        _runner(session.config).expect_budgets()
+    elif chosen.measures_all or chosen.dry_run:
         _runner(session.config)
 
 
@@ -199,6 +201,9 @@ class _Unavailable:
 
     def facade(self, item: pytest.Item) -> _NoDevmem:
         return _NoDevmem(self._cause)
+
+    def expect_budgets(self) -> None:
+        """Every budget fails here, so none is left unjudged."""
 
     def after_setup(self, item: pytest.Item) -> None:
         """A marker that a fixture has added is seen at the call."""

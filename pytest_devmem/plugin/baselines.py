@@ -1,6 +1,8 @@
 """`--devmem-save` and `--devmem-compare` over a session."""
 
+import os
 from collections.abc import Generator, Sequence
+from pathlib import Path
 from typing import Any, final
 
 import pytest
@@ -8,7 +10,7 @@ import pytest
 from pytest_devmem.baseline import comparison, file
 from pytest_devmem.baseline.entries import Entry, entry_of, why_unguarded
 from pytest_devmem.baseline.inventory import Inventory, Missing
-from pytest_devmem.baseline.keys import Keys
+from pytest_devmem.baseline.keys import Keys, file_of
 from pytest_devmem.baseline.summary import Summary, summarise, terminal_lines
 from pytest_devmem.errors import FileRefused
 from pytest_devmem.files import check_writable
@@ -27,9 +29,12 @@ from pytest_devmem.model.results import (
 )
 from pytest_devmem.model.text import counted, printable
 from pytest_devmem.model.tolerance import Tolerance
+from pytest_devmem.plugin import markers
+from pytest_devmem.plugin.internals import has_no_parameters
 from pytest_devmem.plugin.options import Options
 
 _RECORD_IT = "if that is intended, record it with --devmem-save"
+_PARTIAL_FLAGS = {"--lf": "lf", "--stepwise": "stepwise", "--setup-only": "setuponly"}
 _OUTCOMES = {"grew": "exceeded", "same": "held", "improved": "held"}
 
 
@@ -61,9 +66,11 @@ class Baselines:
             check_writable(path)
         self._environment, self._other_environments = environment.name(), list(stored)
         self._entries = stored.get(self._environment, {})
-        # A comparison must measure as its entries were measured.
-        warm = any(g.warm_caches for entry in self._entries.values() for g in entry.values())
-        self.isolates_caches = options.save or not warm
+        # A comparison must measure as its entries were measured. Where they differ, measuring in
+        # today's way can only raise the others' figures, so no growth is hidden.
+        guards = [guard for entry in self._entries.values() for guard in entry.values()]
+        self.steadies = options.save or not guards or not all(guard.plain for guard in guards)
+        self.isolates_caches = self.steadies or not any(guard.warm_caches for guard in guards)
         self.key_of: dict[str, str] = {}  # by node id, for the tests that have ended
         self._keys = Keys(path, config.rootpath)
         self._inventory, self._missing = Inventory(), Missing()
@@ -82,8 +89,8 @@ class Baselines:
         return self._keys.of_test(item.path, item.nodeid)
 
     def entry_for(self, item: pytest.Item) -> Entry | None:
-        """The item's entry for this environment, if the baseline has one."""
-        return self._entries.get(self._stored_key(item))
+        """The item's entry for this environment, if the baseline has one and it is not exempt."""
+        return None if markers.is_exempt(item) else self._entries.get(self._stored_key(item))
 
     def _stored_key(self, item: pytest.Item) -> str:
         key = self.key(item)
@@ -106,14 +113,39 @@ class Baselines:
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         """Notes each test, also one that is then deselected."""
         self._inventory.tests.append((self._stored_key(item), self.key(item)))
+        if has_no_parameters(item):
+            self._inventory.without_parameters.add(self.key(item).partition("[")[0])
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Finds the entries with no test. A worker sends them on: the controller collects none."""
-        config, selected = session.config, len(session.items)
+        config = session.config
         narrowed = any("::" in arg for arg in config.args) or bool(config.getoption("lf", False))
-        self._missing = self._inventory.missing(self._entries, selected, narrowed=narrowed)
+        left_out = self._left_out(session) if self._options.prune else ""
+        self._missing = self._inventory.missing(self._entries, left_out, narrowed=narrowed)
         if hasattr(config, "workeroutput"):
             config.workeroutput["devmem"] = to_json(self._missing)
+
+    def _left_out(self, session: pytest.Session) -> str:
+        """What shows that this run is only a part of the suite, or ""."""
+        config = session.config
+        # A setting that always ignores a folder is a part of the suite's definition.
+        words = [*config.invocation_params.args, *os.environ.get("PYTEST_ADDOPTS", "").split()]
+        if flag := next((word for word in words if word.startswith("--ignore")), None):
+            return f"it was given {flag}"
+        for flag, name in _PARTIAL_FLAGS.items():
+            if config.getoption(name, False):
+                return f"it was given {flag}"
+        if len(session.items) < len(self._inventory.tests):
+            return "some tests were deselected"
+        base = config.invocation_params.dir
+        paths = [Path(os.path.abspath(base / argument)) for argument in config.args]
+        if config.args_source is config.ArgsSource.ARGS:
+            if part := next((path for path in paths if not path.is_dir()), None):
+                return f"it was given {part.name}, which is no folder"
+        elif config.args_source is config.ArgsSource.TESTPATHS:
+            return ""
+        outside = (key for key in self._entries if self._keys.lies_outside(key, paths))
+        return next((f"it did not look at {file_of(key)}" for key in outside), "")
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -122,10 +154,15 @@ class Baselines:
             self._missing = from_json(output, Missing)
 
     def compare(
-        self, item: pytest.Item, figures: CallFigures, measurement: Measurement | None
+        self,
+        item: pytest.Item,
+        figures: CallFigures,
+        measurement: Measurement | None,
+        tolerance: Tolerance | None = None,
     ) -> tuple[BaselineResult | None, list[Verdict]]:
         """Compares a test with its entry. With no `measurement`, its call phase never ran."""
-        compared = comparison.compare(figures, self.entry_for(item), self._rules)
+        rules = self._rules if tolerance is None else self._rules._replace(tolerance=tolerance)
+        compared = comparison.compare(figures, self.entry_for(item), rules)
         if compared is None:
             return None, []
         if measurement is None:
@@ -136,9 +173,9 @@ class Baselines:
             device, reason = measurement.device, found.reason or ""
             return found, [Verdict(budget, device, unknown, "undecided", measurement, reason)]
         return found, [
-            _verdict(change, compared.blame.get(change.device, ()), measurement)
+            _verdict(change, compared.blame.get(change.subject, ()), measurement)
             for change in found.changes
-            if change.device in measurement.judged or change.status == "grew"
+            if change.status == "grew" or change.subject in measurement.judged
         ]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -167,16 +204,18 @@ class Baselines:
         return BaselineRun(compared, missing.gone, missing.skipped if compared else ())
 
     def finish(self, tests: Sequence[TestResult], session: pytest.Session) -> None:
-        """Saves, and fails a strict run that has gaps. Raises FileRefused if it cannot save."""
+        """Saves, and fails a comparison that has gaps. Raises FileRefused if it cannot save."""
         self._summary = summary = summarise(tests, self.run)
         if self._options.save:
-            self._save(tests, complete=session.exitstatus == pytest.ExitCode.OK)
-        if self._strict and (summary.nothing_compared or self.run.lost):
-            problem = "nothing was compared" if summary.nothing_compared else "guards were lost"
-            self._failure = f"--devmem-strict-compare: {problem}"
+            self._save(tests, passed=session.exitstatus == pytest.ExitCode.OK)
+        elif summary.nothing_compared:
+            self._failure = "--devmem-compare: nothing was compared"
+        elif self._strict and self.run.lost:
+            self._failure = "--devmem-strict-compare: guards were lost"
+        if self._failure:
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
-    def _save(self, tests: Sequence[TestResult], *, complete: bool) -> None:
+    def _save(self, tests: Sequence[TestResult], *, passed: bool) -> None:
         missing, path = self._missing, self._options.baseline
         entries = {
             self.key_of[test.nodeid]: entry_of(test, self._rules.models)
@@ -184,20 +223,21 @@ class Baselines:
             if not why_unguarded(test)
         }
         renamed = [old for old, key in missing.renamed.items() if key in entries]
-        unguarded = [self.key_of[t.nodeid] for t in tests if t.outcome not in FAILED]
-        stale = {*missing.elsewhere, *missing.skipped, *(self._entries.keys() & unguarded)}
-        stale -= entries.keys()
-        may_remove = complete and not missing.partial
-        gone = {*missing.gone} if may_remove else set()
-        if self._options.prune and may_remove:
-            gone |= stale
-        if entries or gone:
-            file.save(path, self._environment, entries, [*gone, *renamed])
-        removed = f", and removed {len(gone):,} that are gone" if gone else ""
-        self._messages.append(f"saved {counted(len(entries), 'test')} to {path}{removed}")
-        if self._options.prune and not may_remove:
-            self._messages.append("nothing was pruned, since the run failed or left tests out")
-        if stale and not self._options.prune:
+        unguarded = self._entries.keys() & (
+            self.key_of[test.nodeid] for test in tests if test.outcome not in FAILED
+        )
+        stale = sorted(
+            {*missing.gone, *missing.elsewhere, *missing.skipped, *unguarded} - {*entries}
+        )
+        obstacle = missing.left_out or ("" if passed else "it did not pass")
+        pruned = stale if self._options.prune and not obstacle else []
+        if entries or pruned:
+            file.save(path, self._environment, entries, [*pruned, *renamed])
+        self._messages.append(f"saved {counted(len(entries), 'test')} to {path}")
+        self._messages += [f"removed {key}" for key in pruned]
+        if self._options.prune and obstacle:
+            raise FileRefused(f"nothing was pruned: that needs a whole run, and {obstacle}")
+        if stale and not pruned:
             self._messages.append(
                 f"kept the entries of {counted(len(stale), 'test')} that this run did not measure; "
                 "--devmem-prune removes them"

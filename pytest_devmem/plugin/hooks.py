@@ -12,6 +12,7 @@ from pytest_devmem.measure.backend import Backend
 from pytest_devmem.measure.explain import out_of_memory
 from pytest_devmem.measure.import_costs import uncharged
 from pytest_devmem.measure.registry import registry
+from pytest_devmem.model.text import counted
 from pytest_devmem.plugin import internals, options, outcome
 from pytest_devmem.plugin.markers import SetupError
 from pytest_devmem.plugin.results import Results
@@ -20,6 +21,8 @@ from pytest_devmem.plugin.run import Attempt, Suite
 if TYPE_CHECKING:
     from pytest_devmem.api.facade import Devmem
     from pytest_devmem.plugin.simulation import SimulatedPhases
+
+_UNJUDGED = "devmem-unjudged"
 
 
 @final
@@ -30,26 +33,60 @@ class _BuiltIn:
 
 
 @final
-class _SetupWindow:
-    """Opens the window of `include_setup`. It is a plugin only while such a test runs."""
+class _FixtureWindows:
+    """Opens the windows over a test's fixtures. It is a plugin only in a run that has some."""
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def __init__(self, current: Callable[[], Attempt | None]) -> None:
+        self._current = current
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        attempt = self._attempt
-        if fixturedef.scope == "function" and not (attempt.setup_check or attempt.called):
-            attempt.open_setup()
-        if fixturedef.scope == "function" or attempt.setup_check is None or attempt.called:
+        attempt = self._current()
+        if attempt is None or attempt.called or internals.is_parameter(fixturedef):
             return (yield)
-        window = attempt.setup_check.window.native
-        window.pause()  # Only the first test to use a wider fixture would pay for it.
+        if fixturedef.scope == "function":
+            attempt.open_setup()
+            return (yield)
+        checks = filter(None, (attempt.setup_check, attempt.fixtures_check))
+        windows = [check.window.native for check in checks]
+        for window in windows:
+            window.pause()  # Only the first test to use a wider fixture would pay for it.
         try:
             return (yield)
         finally:
-            window.resume()
+            for window in windows:
+                window.resume()
+
+
+@final
+class _Unjudged:
+    """Counts the budgets of skipped tests, or fails those. Only a run with budgets has it."""
+
+    def __init__(self, attempt_at: Callable[[pytest.Item], Attempt], *, strict: bool) -> None:
+        self._attempt_at, self._strict = attempt_at, strict
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
+        report = yield
+        # A subtest's report has a context. A test that fails as expected has run, and was judged.
+        expected_to_fail = hasattr(report, "wasxfail")
+        has_run = expected_to_fail and call.when != "setup"
+        if not report.skipped or has_run or hasattr(report, "context"):
+            return report
+        by_us = call.excinfo is not None and internals.is_our_skip(call.excinfo.value)
+        if call.when == "teardown":  # The attempt has ended, and only a block skips it so late.
+            count = int(by_us)
+        else:
+            count = self._attempt_at(item).count_unjudged(skipped_by_us=by_us)
+        if count and self._strict:
+            why = report.wasxfail if expected_to_fail else report.longrepr[2]
+            problem = f"{counted(count, 'budget')} not judged: {why.removeprefix('Skipped: ')}"
+            report.outcome, report.longrepr = "failed", f"--devmem-strict: {problem}"
+            vars(report).pop("wasxfail", None)
+        elif count:
+            report.devmem_unjudged = count
+        return report
 
 
 @final
@@ -87,7 +124,7 @@ class Runner:
     """Takes one `Attempt` after another through its phases."""
 
     _current: Attempt | None = None
-    _setup_window: _SetupWindow | None = None
+    _watches_fixtures = False
     _phases: "SimulatedPhases | None" = None
 
     def __init__(self, config: pytest.Config, results: Results) -> None:
@@ -106,6 +143,12 @@ class Runner:
             self._phases = SimulatedPhases(config, self._attempt)
             self._plugins.register(self._phases, "devmem-phases")
 
+    def expect_budgets(self) -> None:
+        """Starts to look for the budgets that skips leave unjudged."""
+        if not self._plugins.has_plugin(_UNJUDGED):
+            strict = self._suite.options.strict
+            self._plugins.register(_Unjudged(self._attempt, strict=strict), _UNJUDGED)
+
     def _attempt(self, item: pytest.Item) -> Attempt:
         """The item's attempt, which begins now if it has not yet."""
         if self._current is None or self._current.item is not item:
@@ -117,9 +160,6 @@ class Runner:
         attempt, self._current = self._current, None
         if attempt:
             attempt.end()
-        if self._setup_window:
-            self._plugins.unregister(self._setup_window)
-            self._setup_window = None
 
     def _note_refusal(self, request: _native.GuessRow, library: str) -> None:
         if attempt := self._current:
@@ -129,6 +169,7 @@ class Runner:
         """What the `devmem` fixture gives this item."""
         from pytest_devmem.api.facade import Devmem
 
+        self.expect_budgets()
         self._attempt(item).use_fixture()
         return Devmem(self._suite.policy)
 
@@ -137,15 +178,16 @@ class Runner:
         __tracebackhide__ = True
         attempt = self._attempt(item)
         attempt.before_setup()
-        if attempt.declared and attempt.wants_setup:
-            self._setup_window = _SetupWindow(attempt)
-            self._plugins.register(self._setup_window)
+        if not self._watches_fixtures and (self._suite.steadies or attempt.wants_setup):
+            self._watches_fixtures = True
+            self._plugins.register(_FixtureWindows(lambda: self._current), "devmem-fixtures")
         if self._phases:
             self._phases.inherit_reads(attempt)
 
     def after_setup(self, item: pytest.Item) -> None:
         """Called once the fixtures of an item with a marker are ready."""
         __tracebackhide__ = True
+        self.expect_budgets()
         self._attempt(item).after_setup()
 
     def check_markers_were_seen(self) -> None:

@@ -36,7 +36,14 @@ def mark_decorator(kind: type[Decorator], name: str) -> Decorator:
 
 def skip_at_test(reason: str) -> BaseException:
     """A skip that is reported at the test's first line, and not where it is raised."""
-    return pytest.skip.Exception(reason, _use_item_location=True)
+    skip = pytest.skip.Exception(reason, _use_item_location=True)
+    vars(skip)["by_devmem"] = True
+    return skip
+
+
+def is_our_skip(error: BaseException) -> bool:
+    """True if this plugin skipped the test, and not the test itself or its marks."""
+    return isinstance(error, StoppedAtRead) or hasattr(error, "by_devmem")
 
 
 class StoppedAtRead(pytest.skip.Exception):  # type: ignore[misc,name-defined]
@@ -89,6 +96,11 @@ def wrap_assertion_printing(
         patches.setattr(rewrite, name, wrap(getattr(rewrite, name)))
 
 
+def is_parameter(fixture: Any) -> bool:
+    """True for the fixture that pytest makes up to hand out a value of `parametrize`."""
+    return getattr(fixture.func, "__name__", "") == "get_direct_param_fixture_func"
+
+
 def fixture_cache(fixture: Any) -> object:
     """An object that stays the same for as long as the fixture is not run again."""
     return fixture.cached_result
@@ -102,6 +114,12 @@ def forget_fixture(fixture: Any, request: Any) -> None:
 def fixture_value(item: Any, name: str) -> object:
     """The value of a fixture or parameter of the item, which is set up now if need be."""
     return item._request.getfixturevalue(name)
+
+
+def has_no_parameters(item: pytest.Item) -> bool:
+    """True for the item that pytest makes in place of an empty list of parameters."""
+    values = getattr(getattr(item, "callspec", None), "params", {}).values()
+    return any(type(value).__name__ == "NotSetType" for value in values)
 
 
 def waiting_failures(item: pytest.Item) -> list[pytest.ExceptionInfo[BaseException]]:

@@ -13,6 +13,7 @@ from pytest_devmem.plugin.options import DEBUG_MODES, Options, parse_debug
 
 if TYPE_CHECKING:
     from pytest_devmem.model.budgets import Budget
+    from pytest_devmem.model.tolerance import Tolerance
 
 HELP = {
     "max_peak": "max_peak(limit, device=None, *, at_least=None, op=None, include_setup=False): "
@@ -28,6 +29,8 @@ HELP = {
     "with zeros, and judge estimates as if they were real",
     "devmem_emulate": "devmem_emulate(False): under --devmem-emulate, run this test as a plain "
     "dry run, which computes no values",
+    "devmem_tolerance": "devmem_tolerance(tolerance): the growth to allow this test against the "
+    "baseline, such as '20%'; None leaves it unguarded",
 }
 BUDGETS = {  # with their arguments
     "max_peak": ("limit", "device", "at_least", "op", "include_setup"),
@@ -237,6 +240,36 @@ def trusts_estimates(item: pytest.Item, options: Options) -> bool:
 def emulates(item: pytest.Item) -> bool:
     """False if the test asks for a plain dry run where the others are emulated."""
     return _switch(item, "devmem_emulate", True)
+
+
+def count_budgets(item: pytest.Item) -> int:
+    """How many budgets the item's own markers declare. A bad marker counts as one."""
+    try:
+        return sum(not each.budget.opts_out for each in declarations(item, Options()))
+    except BadMarker:
+        return 1
+
+
+def is_exempt(item: pytest.Item) -> bool:
+    """True if the test is left out of the baseline on purpose."""
+    mark = _closest(item, "devmem_tolerance") if has_marker(item) else None
+    return mark is not None and [*mark.args, *mark.kwargs.values()] == [None]
+
+
+def tolerance(item: pytest.Item) -> "Tolerance | None":
+    """The test's own tolerance against the baseline, if it has one."""
+    from pytest_devmem.model.tolerance import parse_tolerance
+
+    mark = _closest(item, "devmem_tolerance")
+    if mark is None or is_exempt(item):
+        return None
+    given = [*mark.args, *mark.kwargs.values()]
+    try:
+        if len(given) != 1 or mark.kwargs.keys() - {"tolerance"}:
+            raise ValueError("it takes one argument, such as '20%', '1 MiB' or None")
+        return parse_tolerance(str(given[0]))
+    except ValueError as error:
+        raise BadMarker(f"devmem_tolerance: {error}") from None
 
 
 def debug_modes(item: pytest.Item, options: Options) -> frozenset[str]:

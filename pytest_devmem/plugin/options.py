@@ -25,7 +25,7 @@ class Options:
     """What a run was asked for. Each attribute has the name of its option."""
 
     report = dry_run = emulate = trust_estimates = require_gpu = False
-    advise = save = prune = compare = strict_compare = spread_gpus = False
+    advise = save = prune = compare = strict = strict_compare = spread_gpus = False
     op_hooks = True
     emulate_limit: int | None = None
     profile: Path | None = None
@@ -144,6 +144,7 @@ OPTIONS = (
     _Option("allocator", _allocator, "bfc|native", "run every measured test on this allocator"),
     _Option("op_hooks", _boolean, None, "see each NumPy and CuPy op; on by default"),
     _Option("require_gpu", _boolean, None, "a budget on an absent GPU is an error, not a skip"),
+    _Option("strict", _boolean, None, "fail a test whose budget ends undecided or is not judged"),
     _Option("advise", _boolean, None, "say what to change when a peak is over budget"),
     _Option("skip_frames", _packages, "PACKAGE,...", "blame the callers of these packages"),
     _Option("debug", parse_debug, "guard,nan", "catch overruns, and reads of unset memory"),
@@ -237,6 +238,8 @@ def read_options(config: pytest.Config, arguments: object) -> Options:
         if getattr(arguments, f"devmem_{plain}", None) == "false":
             setattr(options, wider, False)
         setattr(options, plain, getattr(options, plain) or getattr(options, wider))
+    if options.strict_compare and getattr(arguments, "devmem_strict", None) != "false":
+        options.strict = True
     # Emulation is a kind of dry run, so turning that off also undoes a setting that asks for it.
     dry_run_turned_off = getattr(arguments, "devmem_dry_run", None) == "false"
     if dry_run_turned_off and getattr(arguments, "devmem_emulate", None) is None:

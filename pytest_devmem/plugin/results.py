@@ -14,7 +14,7 @@ from pytest_devmem.errors import FileRefused
 from pytest_devmem.files import check_writable
 from pytest_devmem.measure.environment import environment, summary
 from pytest_devmem.model.results import FAILED, CallFigures, Report, TestResult, from_json, to_json
-from pytest_devmem.model.text import printable
+from pytest_devmem.model.text import counted, printable
 from pytest_devmem.plugin import options
 
 if TYPE_CHECKING:
@@ -78,6 +78,7 @@ class Results:
         self._errors: list[str] = []
         self._written: list[Path] = []
         self._announced = False
+        self._unjudged = 0  # the budgets of skipped tests
         self._home = None if hasattr(config, "workerinput") else os.getpid()
         self._courier: _Courier | None = None
         self._published: dict[str, tuple[TestResult, str]] = {}  # with the baseline's key
@@ -151,6 +152,8 @@ class Results:
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         """Adds pytest's outcome to a result, once the test's last report is in."""
+        if report.skipped:
+            self._unjudged += getattr(report, "devmem_unjudged", 0)
         if report.outcome == "rerun":
             self._outcomes.pop(report.nodeid, None)
         elif report.outcome != "passed" or hasattr(report, "wasxfail"):
@@ -221,6 +224,10 @@ class Results:
                 terminal.write_line(line)
         if self.baselines:
             self.baselines.summarise(terminal)
+        if self._unjudged:
+            count = counted(self._unjudged, "declared budget")
+            line = f"devmem: skips left {count} not judged; --devmem-strict fails such tests"
+            terminal.write_line(line, yellow=True)
         for note in self._notes:
             terminal.write_line(f"devmem: {printable(note)}", yellow=True)
         for error in self._errors:

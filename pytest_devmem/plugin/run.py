@@ -4,7 +4,6 @@ import functools
 import gc
 import inspect
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from pytest_devmem.api.check import Check, Policy
 from pytest_devmem.errors import FileRefused, is_out_of_memory
 from pytest_devmem.judge.budgets import applying
 from pytest_devmem.judge.endings import Circumstances
-from pytest_devmem.measure import runtime, scope, sites, stops
+from pytest_devmem.measure import runtime, scope, sites, steady, stops
 from pytest_devmem.measure.backend import Settings
 from pytest_devmem.measure.explain import out_of_memory
 from pytest_devmem.measure.explain.out_of_memory import Refusal
@@ -39,7 +38,12 @@ from pytest_devmem.model.results import (
     TestResult,
     WindowResult,
 )
-from pytest_devmem.model.summaries import budget_results, device_results, window_results
+from pytest_devmem.model.summaries import (
+    budget_results,
+    device_result,
+    device_results,
+    window_results,
+)
 from pytest_devmem.model.text import printable
 from pytest_devmem.plugin import markers
 from pytest_devmem.plugin.internals import skip_at_test
@@ -47,6 +51,7 @@ from pytest_devmem.plugin.markers import SetupError
 from pytest_devmem.plugin.options import Options
 
 if TYPE_CHECKING:
+    from pytest_devmem.model.tolerance import Tolerance
     from pytest_devmem.plugin.baselines import Baselines
     from pytest_devmem.profiler.profile import Profile
 
@@ -60,6 +65,9 @@ class Suite:
     def __init__(self, options: Options, baselines: "Baselines | None") -> None:
         self.options, self.baselines = options, baselines
         self.policy = Policy(options.device, options.advise, True, self._absent)
+        self.garbage, self.function_caches = steady.Garbage(), steady.FunctionCaches()
+        # Whether each test is measured in the way that makes its baseline entry repeatable.
+        self.steadies = bool(baselines and baselines.steadies)
         # A thread keeps its target's arrays alive, so it must not be kept alive from here.
         self._left_by = weakref.WeakKeyDictionary[threading.Thread, str]()
 
@@ -129,7 +137,13 @@ class Attempt:
     called = False
     passed = False  # of the call phase
     setup_check: Check | None = None  # for `include_setup`; it stays open until the call ends
+    fixtures_check: Check | None = None  # for the baseline; it ends as the call begins
     call_check: Check | None = None
+    _fixtures: Measurement | None = None
+    _fixtures_began = False
+    _tolerance: "Tolerance | None" = None
+    _exempt = False
+    _release_collector: Callable[[], None] | None = None
     _marks_seen = 0
     _refusal: Refusal | None = None  # the last one
     _first_doubt: Stop | None = None
@@ -146,7 +160,8 @@ class Attempt:
         self.measured = options.measures_all
         self._uses_fixture = "devmem" in getattr(item, "fixturenames", ())
         self._extras: dict[str, Any] = {}  # fields of the result that few tests have
-        self._cache_marks: list[Callable[[], None]] = []
+        self._cache_marks: list[Callable[[], None]] | None = None
+        self._guarded: list[_native.Window] = []  # the windows whose figures a baseline keeps
         self._free_before: dict[str, int] = {}
         self.scope = scope.Scope(trusted=options.trust_estimates, test=self.code)
         self.scope.threads_left_by = suite.note_threads("")
@@ -157,8 +172,10 @@ class Attempt:
     def end(self) -> None:
         """Undoes what the attempt has set up, however far it came."""
         self.abandon()
-        while self._cache_marks:
-            self._cache_marks.pop()()
+        for drop_new_arrays in reversed(self._cache_marks or ()):
+            drop_new_arrays()
+        if self._guarded:
+            self._suite.function_caches.empty(self._guarded)
         self._suite.note_threads(self.item.nodeid)
         self.scope.doubt_listeners.clear()
         scope.leave(self.scope)
@@ -167,10 +184,11 @@ class Attempt:
 
     def abandon(self) -> None:
         """Closes what a failed setup or an interrupt left open."""
-        for check in (self.call_check, self.setup_check):
+        for check in (self.call_check, self.fixtures_check, self.setup_check):
             if check:
                 check.discard()
-        self.call_check = self.setup_check = None
+        self.call_check = self.fixtures_check = self.setup_check = None
+        self._end_guard()
 
     @property
     def circumstances(self) -> Circumstances:
@@ -180,6 +198,26 @@ class Attempt:
         return Circumstances(
             simulated, current.trusted, current.doubt, current.guessed_valid, current.computed
         )
+
+    @property
+    def has_budget(self) -> bool:
+        """True if a marker or the suite's setting bounds the test."""
+        return any(not declaration.budget.opts_out for declaration in self.declared)
+
+    def count_unjudged(self, *, skipped_by_us: bool) -> int:
+        """How many of the test's budgets have no verdict, now that it is being skipped."""
+        blocks = sum(verdict.outcome == "undecided" for verdict in self.scope.verdicts)
+        if not skipped_by_us:  # The suite's default is no reason to overrule a test's own skip.
+            return blocks + markers.count_budgets(self.item)
+        ran_whole = self._call is not None and self._figures.until is None
+        if ran_whole:
+            return blocks + sum(
+                verdict.outcome == "undecided" and verdict.budget.kind != "baseline"
+                for verdict in self.verdicts
+            )
+        declared = sum(not declaration.budget.opts_out for declaration in self.declared)
+        # The test may not have come to its blocks, so the fixture stands for one.
+        return declared + max(blocks, self._uses_fixture)
 
     @property
     def wants_setup(self) -> bool:
@@ -197,6 +235,8 @@ class Attempt:
     def before_setup(self) -> None:
         """Reads the markers, if anything asks for more than the defaults."""
         __tracebackhide__ = True
+        if registry.may_see_gpus:
+            self._suite.garbage.sweep()
         if self._options.declares_for_all or self._uses_fixture or markers.has_marker(self.item):
             self._declare()
 
@@ -227,6 +267,8 @@ class Attempt:
         try:
             self.declared = markers.declarations(self.item, self._options)
             self.debug = markers.debug_modes(self.item, self._options)
+            self._tolerance = markers.tolerance(self.item)
+            self._exempt = markers.is_exempt(self.item)
             self.scope.trusted = markers.trusts_estimates(self.item, self._options)
             self.scope.emulates = markers.emulates(self.item) or not self._options.emulate
         except markers.BadMarker as error:
@@ -262,17 +304,43 @@ class Attempt:
         """Removes what earlier tests could add to a figure that is judged or stored."""
         if self.declared or self._uses_fixture or self._suite.baselines:
             # pytest drops the last failure, and so its arrays, only once our window is open.
-            held = [vars(sys).pop(f"last_{n}", None) for n in ("type", "value", "traceback", "exc")]
-            if any(item is not None for item in held):
-                held.clear()
+            if steady.forget_last_failure():
                 gc.collect()
             registry.settle()
 
+    def _mark_caches(self) -> None:
+        """What the libraries cache from now on is dropped when the attempt ends."""
+        baselines = self._suite.baselines
+        if self._cache_marks is None and baselines and baselines.isolates_caches:
+            self._cache_marks = [*filter(None, (each.mark_caches() for each in registry.active))]
+
+    def _begin_guard(self, check: Check) -> None:
+        """A budget bounds what the program takes by itself, so its collector is left alone."""
+        if self._suite.steadies and not self._exempt:
+            self._guarded.append(check.window.native)
+            if not (self.has_budget or self._uses_fixture):
+                self._release_collector = steady.hold_collector(check.window.native)
+
+    def _end_guard(self) -> None:
+        if release := self._release_collector:
+            self._release_collector = None
+            release()
+
     def open_setup(self) -> None:
-        """Begins the window of `include_setup`, before the first function-scoped fixture."""
+        """Begins the windows that cover the function-scoped fixtures, before the first of them."""
+        suite, device = self._suite, self._suite.default_device()
+        if self._fixtures_began or not (suite.steadies or self.wants_setup):
+            return
+        self._fixtures_began = True
         self._settle()
-        suite, budgets = self._suite, self._budgets(of_setup=True)
-        self.setup_check = Check(suite.policy, "setup and call", budgets, suite.default_device())
+        if self.wants_setup:
+            budgets = self._budgets(of_setup=True)
+            self.setup_check = Check(suite.policy, "setup and call", budgets, device)
+        if suite.steadies:
+            self._mark_caches()
+            stacks = self._options.records_all_stacks
+            self.fixtures_check = Check(suite.policy, "fixtures", stacks=stacks, costs=False)
+            self._begin_guard(self.fixtures_check)
 
     def close_setup(self, *, raised: bool = False) -> None:
         """Judges the budgets that include the setup, save those whose limit was never called."""
@@ -286,8 +354,11 @@ class Attempt:
         """Begins the call phase. With `has_listeners`, a hook is given its whole measurement."""
         suite, options = self._suite, self._options
         self.called, self.blocks_of_fixtures = True, (*self.scope.open_budgets,)
-        if suite.baselines and suite.baselines.isolates_caches:
-            self._cache_marks += filter(None, (each.mark_caches() for each in registry.active))
+        if check := self.fixtures_check:
+            check.close()
+            self._fixtures, self.fixtures_check = check.measurement, None
+            self._end_guard()
+        self._mark_caches()
         if not self.measured:
             return
         if options.shows_figures and registry.may_see_gpus and not options.dry_run:
@@ -295,16 +366,16 @@ class Attempt:
         if self.setup_check is None:
             self._settle()
         _native.reset_all_stats()
-        has_budget = any(not declaration.budget.opts_out for declaration in self.declared)
         self.call_check = Check(
             suite.policy,
             "call",
             self._budgets(of_setup=False),
             suite.default_device(),
-            stacks=options.records_all_stacks or has_budget,
+            stacks=options.records_all_stacks or self.has_budget,
             curve=options.keeps_curves,
             costs=options.keeps_curves or has_listeners,
         )
+        self._begin_guard(self.call_check)
         if options.profile or options.advise:
             self.call_check.start_profile(device_timing=bool(options.profile))
 
@@ -329,6 +400,7 @@ class Attempt:
         compare = functools.partial(self._compare, own)
         self.verdicts += check.close(compare, raised=own is not None)
         self.close_setup(raised=own is not None)
+        self._end_guard()
         self._call = call = check.measurement
         if own is not None and histories is not None:
             note = out_of_memory.note(own, self._refusal, call, histories)
@@ -352,13 +424,21 @@ class Attempt:
         until, trusted_read = (None, read) if self.scope.trusted else (read, None)
         if own is not None and until is None:
             until = stops.at_exception(own, self.code.place())
-        self._figures = CallFigures(devices, unmeasured, until, trusted_read, is_idle)
+        fixtures = None
+        if self._suite.steadies:
+            usages = self._fixtures.usages if self._fixtures else ()
+            fixtures = {usage.device: device_result(usage) for usage in usages if usage.peak}
+        self._figures = CallFigures(
+            devices, unmeasured, until, trusted_read, is_idle, fixtures, self._exempt
+        )
         return self._against_baseline(call)
 
     def _against_baseline(self, call: Measurement | None) -> list[Verdict]:
         if not (self._options.compare and self._suite.baselines):
             return []
-        self._comparison, verdicts = self._suite.baselines.compare(self.item, self._figures, call)
+        self._comparison, verdicts = self._suite.baselines.compare(
+            self.item, self._figures, call, self._tolerance
+        )
         return verdicts
 
     def _first_read(self, totals: dict[str, int]) -> Stop | None:
@@ -429,6 +509,8 @@ class Attempt:
             until=figures.until,
             trusted_read=figures.trusted_read,
             process=_process(os.getpid()),
+            fixtures=figures.fixtures,
+            exempt=self._exempt,
             **self._extras,
         )
 

@@ -55,12 +55,12 @@ def _between(
     if not comparison.result.changes:
         yield from (row._replace(status="lost", details=reasons) for row in _alone("gone", old))
     for item in comparison.result.changes:
-        row = Difference(item.status, new.nodeid, item.device, item.before, item.after)
+        row = Difference(item.status, new.nodeid, item.subject, item.before, item.after)
         if old.ran_past_doubt or new.ran_past_doubt:
             if abs(item.after - item.before) > (item.limit or 0) - item.before:
                 yield row._replace(status="undecided")
         elif item.status != "same" and (item.before or item.after):
-            yield row._replace(details=comparison.blame.get(item.device) or reasons)
+            yield row._replace(details=comparison.blame.get(item.subject) or reasons)
 
 
 def differences(old: Report, new: Report, tolerance: Tolerance) -> list[Difference]:

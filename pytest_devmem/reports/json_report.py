@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from pytest_devmem.errors import FileRefused
 from pytest_devmem.files import read_json
-from pytest_devmem.model.results import BaselineRun, Report, to_json
+from pytest_devmem.model.results import FAILED, BaselineRun, Report, TestResult, to_json
 from pytest_devmem.reports import migration
 
 VERSION = 2
@@ -35,14 +37,37 @@ def read_report(path: Path) -> Report:
     return migration.from_version_1(report) if stored.version == 1 else report
 
 
+def _with_own_ids(reports: Mapping[Path, Report]) -> dict[str, TestResult]:
+    """Of several results with one id, the worst keeps it. The others add their file's name."""
+    alike: dict[str, list[tuple[TestResult, Path]]] = {}
+    for path, report in reports.items():
+        for test in report.tests:
+            known = alike.setdefault(test.nodeid, [])
+            if not any(replace(test, process=other.process) == other for other, _ in known):
+                known.append((test, path))
+    tests = {}
+    for nodeid, results in alike.items():
+        (tests[nodeid], _), *others = sorted(results, key=lambda each: _gravity(each[0]))
+        for test, path in others:
+            name = nodeid
+            while name in alike or name in tests:
+                name = f"{name} ({path.name})"
+            tests[name] = replace(test, nodeid=name)
+    return tests
+
+
+def _gravity(test: TestResult) -> tuple[bool, int]:
+    return test.outcome not in FAILED, -sum(usage.peak for usage in test.devices.values())
+
+
 def merge(paths: Iterable[Path]) -> Report:
-    """Joins the shards of one run. A test in two of them keeps its later entry."""
+    """Joins the shards of one run. No result is dropped, unless another is just like it."""
     reports = {path: read_report(path) for path in paths}
     names = {report.environment.get("name", ""): path for path, report in reports.items()}
     if len(names) > 1:
         listed = "; ".join(f"{path} is from '{name}'" for name, path in names.items())
         raise FileRefused(f"cannot merge reports from different environments: {listed}")
-    tests = {test.nodeid: test for report in reports.values() for test in report.tests}
+    tests = _with_own_ids(reports)
     environment = next(iter(reports.values())).environment
     runs = [report.baseline for report in reports.values() if report.baseline]
     baseline = BaselineRun(

@@ -51,7 +51,7 @@ def test_what_grew_is_new_is_gone_or_improved(run, flags):
     ):
         assert line in result.out
     assert run(None, "--devmem-compare", "--devmem-tolerance=1%,9KiB").ret == 0
-    assert "test_nothing" not in run(None, "--devmem-save", *flags).baseline()
+    assert "test_nothing" not in run(None, "--devmem-prune", *flags).baseline()
 
 
 @pytest.mark.parametrize(
@@ -76,10 +76,7 @@ def test_environments_are_apart(run):
     result = run(None, "--devmem-compare", "--devmem-gpu=t4", cupy=True)
     assert "NOTHING WAS COMPARED" in result.out
     assert "this environment is 'dry run T4, cupy" in result.out
-    assert (result.ret, run(None, "--devmem-strict-compare", "--devmem-gpu=t4", cupy=True).ret) == (
-        0,
-        1,
-    )
+    assert result.ret == 1
 
 
 ORDINARY = """

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from pytest_devmem.cli import main
+
 ONE = "import numpy\ndef test_{}(): numpy.empty(9)"
 
 
@@ -39,15 +41,43 @@ def test_another_root_directory_shares_the_keys(run, pytester):
     assert set(run(None, *flags, "--devmem-save").baseline()) == set(before)
 
 
-def test_only_pruning_removes_the_entries_of_a_deleted_file(run, pytester):
-    pytester.makepyfile(test_a=ONE.format("a"), test_b=ONE.format("b"), test_c=ONE.format("c"))
+def test_only_pruning_removes_entries_and_it_lists_them(run, pytester):
+    both = ONE.format("a") + "\ndef test_generated(): pass"
+    pytester.makepyfile(test_a=both, test_b=ONE.format("b"), test_c=ONE.format("c"))
     run(None, "--devmem-save")
+    pytester.makepyfile(test_a=ONE.format("a"))
     (pytester.path / "test_c.py").unlink()
     result = run(None, "--devmem-save")
-    assert (len(result.baseline()), "--devmem-prune removes them" in result.out) == (3, True)
-    result = run(None, "--devmem-prune", "-k", "test_a")
-    assert (len(result.baseline()), "nothing was pruned" in result.out) == (3, True)
-    assert set(run(None, "--devmem-prune").baseline()) == {"test_a", "test_b"}
+    assert (len(result.baseline()), "--devmem-prune removes them" in result.out) == (4, True)
+    result = run(None, "--devmem-prune", ".")
+    assert (result.ret, set(result.baseline())) == (0, {"test_a", "test_b"})
+    assert "removed test_a.py::test_generated\nremoved test_c.py::test_c\n" in result.out
+
+
+def test_pruning_refuses_a_partial_run(run, pytester):
+    pytester.makeini("[pytest]")
+    pytester.makepyfile(**{"test_a": ONE.format("a"), "sub/test_b": ONE.format("b")})
+    before = run(None, "--devmem-save").baseline()
+    for flags, cause in {
+        ("test_a.py",): "it was given test_a.py",
+        ("test_a.py", "-pxdist", "-n1"): "it was given test_a.py",
+        ("sub",): "it did not look at test_a.py",
+        ("--ignore=sub",): "it was given --ignore=sub",
+        ("--setup-only",): "it was given --setup-only",
+        ("-k", "test_a"): "some tests were deselected",
+    }.items():
+        result = run(None, "--devmem-prune", *flags)
+        assert (result.ret, result.baseline()) == (pytest.ExitCode.USAGE_ERROR, before)
+        assert f"nothing was pruned: that needs a whole run, and {cause}" in result.out
+
+
+def test_merging_keeps_both_results_of_one_test(run):
+    source = "@pytest.mark.max_peak(100)\ndef test_it(): np.empty({}, 'u1')"
+    for name, size in (("a", 10), ("b", 101), ("again", 10)):
+        result = run(source.format(size), f"--devmem-json={name}.json")
+    assert main(["merge", "a.json", "b.json", "again.json", "-o", "all.json"]) == 0
+    outcomes = {name: test["outcome"] for name, test in result.report("all.json").items()}
+    assert outcomes == {"test_it": "failed", "test_it (a.json)": "passed"}
 
 
 @pytest.mark.parametrize("source", ["raise ImportError", "pytest.importorskip('absent')"])

@@ -99,8 +99,16 @@ std::vector<uint64_t> by_purpose(const std::vector<Held>& blocks) {
   return {bytes.begin(), tensors ? bytes.end() : bytes.begin()};
 }
 
+// None if only the window's own thread allocated.
+std::optional<uint64_t> thread_peaks(const Usage& usage) {
+  uint64_t sum = 0;
+  for (const auto& [thread, level] : usage.by_thread) sum += level.peak().bytes;
+  return usage.by_thread.empty() ? std::nullopt : std::optional(sum);
+}
+
 // One row for each device on which the window saw anything.
-nb::list usage_rows(const Window& window, uint32_t opener, nb::handle op_name) {
+nb::list usage_rows(const Window& window, nb::handle op_name) {
+  const uint32_t opener = window.opener;
   nb::list devices;
   for (size_t device = 0; device < window.devices.size(); device++) {
     const Usage& usage = window.devices[device];
@@ -111,7 +119,7 @@ nb::list usage_rows(const Window& window, uint32_t opener, nb::handle op_name) {
         usage.allocations_low, usage.transferred, usage.transferred_low, usage.estimated,
         usage.unbounded ? nb::none() : nb::cast(usage.slack), grouped(usage.at_peak, opener),
         grouped(usage.retained, opener), ops, top_lines(usage.timeline), by_purpose(usage.at_peak),
-        guesses_of(usage), usage.doubted, usage.fullest, usage.fullest_high));
+        guesses_of(usage), usage.doubted, usage.fullest, usage.fullest_high, thread_peaks(usage)));
   }
   return devices;
 }
@@ -122,24 +130,34 @@ class OpenWindow {
     window_.with_costs = with_costs;
     window_.with_curve = with_curve;
     window_.with_stacks = with_stacks;
+    window_.opener = this_thread().op.requester.native_id;
     ledger.open(window_);
   }
   OpenWindow(const OpenWindow&) = delete;
   ~OpenWindow() { stop(); }
 
   void stop() {
+    if (collecting_ == this) collecting_ = nullptr;
     if (std::exchange(open_, false)) ledger.close(window_);
   }
   nb::list close(nb::handle op_name) {
     if (std::exchange(read_, true)) throw std::runtime_error("the window is closed already");
     stop();
-    const nb::list devices = usage_rows(window_, opener_, op_name);
+    const nb::list devices = usage_rows(window_, op_name);
     for (const Usage& usage : window_.devices) peak_serials_.push_back(usage.peak_serial);
     window_.devices.clear();
     return devices;
   }
   nb::list snapshot(nb::handle op_name) {
-    return usage_rows(ledger.snapshot(window_), opener_, op_name);
+    return usage_rows(ledger.snapshot(window_), op_name);
+  }
+
+  // From now on, young garbage is collected when the window's live bytes pass `least`, and again
+  // each time that they have doubled. Only one window can ask for this at a time.
+  void collect_when_doubled(uint64_t least) {
+    collecting_ = this;
+    least_alarm_ = least;
+    set_alarm();
   }
 
   bool with_stacks() const { return window_.with_stacks; }
@@ -180,10 +198,27 @@ class OpenWindow {
       if (block.device < freed.size() && block.serial <= peak_serials_[block.device] &&
           !left.count(block.serial))
         freed[block.device].emplace_back(block, true);
-    return rows(freed, [&](const std::vector<Held>& blocks) { return grouped(blocks, opener_); });
+    return rows(freed, [&](const std::vector<Held>& blocks) { return grouped(blocks, window_.opener); });
   }
 
  private:
+  void set_alarm() {
+    const std::lock_guard guard(ledger.lock);
+    window_.alarm = least_alarm_;
+    for (const Usage& usage : window_.devices)
+      window_.alarm = std::max(window_.alarm, 2 * usage.level.live());
+    // An allocator may not run Python code, so the interpreter does it at its next instruction.
+    window_.on_alarm = [] { Py_AddPendingCall(collect_young, nullptr); };
+  }
+  static int collect_young(void*) {
+    if (!collecting_) return 0;
+    const nb::object gc = nb::steal(PyImport_ImportModule("gc"));
+    const nb::object count =
+        nb::steal(gc.is_valid() ? PyObject_CallMethod(gc.ptr(), "collect", "i", 0) : nullptr);
+    if (collecting_) collecting_->set_alarm();
+    return count.is_valid() ? 0 : -1;
+  }
+
   std::vector<Block> live_blocks() const {
     std::vector<Block> blocks;
     ledger.visit([&](const Block& block) {
@@ -194,7 +229,9 @@ class OpenWindow {
   }
 
   Window window_;
-  const uint32_t opener_ = this_thread().op.requester.native_id;
+  // The GIL guards these two.
+  static inline OpenWindow* collecting_ = nullptr;
+  uint64_t least_alarm_ = 0;
   std::vector<uint64_t> peak_serials_;  // by device
   bool open_ = true, read_ = false;
 };
@@ -218,7 +255,7 @@ void bind_windows(nb::module_& m) {
   usage_row.define(m, "UsageRow",
                    "device peak live total allocations allocations_low transferred "
                    "transferred_low estimated slack at_peak retained ops timeline purposes "
-                   "guesses doubted fullest fullest_high");
+                   "guesses doubted fullest fullest_high thread_peaks");
   define_op_rows(m);
   live_row.define(m, "LiveRow", "device address size site op shape imported callers");
   nb::class_<OpenWindow>(m, "Window")
@@ -228,6 +265,7 @@ void bind_windows(nb::module_& m) {
       .def("stop", &OpenWindow::stop)
       .def("close", &OpenWindow::close, "op_name"_a = nb::none())
       .def("snapshot", &OpenWindow::snapshot)
+      .def("collect_when_doubled", &OpenWindow::collect_when_doubled)
       .def("pause", &OpenWindow::pause)
       .def("resume", &OpenWindow::resume)
       .def("history", &OpenWindow::history)

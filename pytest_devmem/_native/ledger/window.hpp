@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <unordered_map>
 #include <utility>
 
 #include "ledger/timeline.hpp"
@@ -54,6 +55,15 @@ struct Usage {
   static constexpr size_t kHistory = 20'000;
   std::vector<std::pair<uint64_t, uint64_t>> history;
 
+  // The blocks of each thread on their own. It is empty until a thread but the opener allocates.
+  std::unordered_map<uint32_t, Level> by_thread;
+
+  // Call it before `level` has the block.
+  [[gnu::noinline]] void add_to_thread(const Block& block, uint32_t opener) {
+    if (by_thread.empty()) by_thread[opener] = level;
+    by_thread[block.requester.native_id].add(block.size, false);
+  }
+
   void note(const Block& block, bool freed, bool with_curve) {
     if (with_curve) timeline.add(block, freed, level.live());
     if (block.device && history.size() < kHistory) add_to_history(block);
@@ -88,6 +98,10 @@ struct Window {
   bool paused = false, with_curve = false, with_stacks = false;
   bool with_costs = true;  // of ops: their flops, and the bytes that they read and write
   std::vector<Usage> devices;
+  uint32_t opener = 0;  // the system's number for the thread that opened it
+  // `on_alarm` is called once when a device's live bytes pass `alarm`, under the ledger's lock.
+  uint64_t alarm = UINT64_MAX;
+  void (*on_alarm)() = nullptr;
 
   Usage& on(Device device) { return device < devices.size() ? devices[device] : first_on(device); }
   [[gnu::noinline]] Usage& first_on(Device device) {
@@ -115,18 +129,25 @@ struct Window {
       usage.fullest = std::max(usage.fullest, held);
       usage.fullest_high = std::max(usage.fullest_high, held + margin);
     }
+    if (block.requester.native_id != opener || !usage.by_thread.empty())
+      usage.add_to_thread(block, opener);
     if (usage.level.raises_high_bound(size)) usage.high_serial = block.serial;
     if (usage.level.add(size, in_doubt)) {
       usage.peak_serial = block.serial;
       usage.at_peak.clear();
     }
     usage.note(block, false, with_curve);
+    if (usage.level.live() > alarm) {
+      alarm = UINT64_MAX;
+      on_alarm();
+    }
   }
 
   void remove(const Block& block, bool collected) {
     if (!owns(block)) return;
     Usage& usage = devices[block.device];
     usage.level.remove(block.size);
+    if (!usage.by_thread.empty()) usage.by_thread[block.requester.native_id].remove(block.size);
     if (block.size.modelled()) usage.note_guess(block);
     if (block.serial <= usage.peak_serial) usage.at_peak.emplace_back(block, collected);
     usage.note(block, true, with_curve);

@@ -72,6 +72,7 @@ def _change(item: ChangeResult) -> Data:
         allowed = f"{item.after:,} {sign} {item.limit:,} B allowed"
     return {
         **to_json(item),
+        "device": item.subject,
         "moved": moved_bytes((site.bytes for site in item.sites), item.after - item.before),
         "change": change(item.before, item.after) if item.before != item.after else "",
         "exactly": allowed,

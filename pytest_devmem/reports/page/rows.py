@@ -132,7 +132,12 @@ def _entries_without_a_test(report: Report) -> Iterator[Row]:
     if not (report.baseline and report.baseline.compared):
         return
     for status, keys, rank, why in (
-        ("lost", report.baseline.lost, 3, "its file was skipped"),
+        (
+            "lost",
+            report.baseline.lost,
+            3,
+            "its file was skipped, or its list of parameters is empty",
+        ),
         ("gone", report.baseline.gone, 4, "the baseline has an entry, but there is no such test"),
     ):
         tone, tags = TONES.get(status, "plain"), (f"baseline:{status}",)

@@ -19,7 +19,7 @@ import numpy as np
 from pytest_devmem import Devmem
 from pytest_devmem.profiler.advice.finding import Advice, Obstacle
 from pytest_devmem.profiler.advice.flow import Flows
-from pytest_devmem.profiler.advice.program import Program
+from pytest_devmem.profiler.advice.program import TracedRun
 from pytest_devmem.profiler.advice.search import RULES
 
 HEADER = """\
@@ -223,7 +223,7 @@ def _quiet():
 
 def _every_proposal(trace):
     """All that the rules hold to be safe, whether or not it would lower this program's peak."""
-    flows, found = Flows(Program(trace)), {}
+    flows, found = Flows(TracedRun(trace)), {}
     for buffer in {buffer.location: buffer for buffer in trace.buffers}.values():
         for rule in RULES:
             with contextlib.suppress(Obstacle):

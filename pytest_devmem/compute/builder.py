@@ -1,6 +1,7 @@
 """From a kernel's source to code for this CPU, by way of the disk cache."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -41,6 +42,7 @@ class Translation(NamedTuple):
     info: ModuleInfo
     code: bytes
     unserved: str | None  # what the PTX uses that is not served; there is then no code
+    for_aliases: Callable[[], "Translation"]  # gives the slower code for overlapping arguments
 
 
 @final
@@ -66,18 +68,19 @@ class Builder:
             self._cache.put(key, Entry(facts, zlib.compress(ptx.text.encode(), 1)))
         return ptx
 
-    def translate(self, ptx: str) -> Translation:
+    def translate(self, ptx: str, *, aliased: bool = False) -> Translation:
         """Gives the code for some PTX. Raises PtxSyntaxError, or UnsupportedPtx if unreadable."""
-        key = key_of(compiler_key(), ptx)
+        key = key_of(compiler_key(), ptx, aliased)
+        for_aliases = functools.partial(self.translate, ptx, aliased=True)
         if entry := self._cache.get(key):
-            return Translation(ModuleInfo.from_json(entry.facts), entry.data, None)
+            return Translation(ModuleInfo.from_json(entry.facts), entry.data, None, for_aliases)
         with self._working():
             try:
-                compiled: Compiled = compile_ptx(ptx)
+                compiled: Compiled = compile_ptx(ptx, aliased=aliased)
             except UnsupportedPtx as error:
-                return Translation(describe(ptx), b"", str(error))
+                return Translation(describe(ptx), b"", str(error), for_aliases)
         self._cache.put(key, Entry(compiled.info.to_json(), compiled.code))
-        return Translation(compiled.info, compiled.code, None)
+        return Translation(compiled.info, compiled.code, None, for_aliases)
 
     def registers(self, source: Source, capability: tuple[int, int]) -> dict[str, int]:
         """The registers that each of the source's kernels would take on a card."""

@@ -79,7 +79,7 @@ class Frontend:
         return {name: int(count) for name, count in found}
 
     def _complete(self, options: Sequence[str]) -> list[str]:
-        folders = (f"-I{self._cupy_headers}", f"-I{self._nvrtc.include_folder}")
+        folders = [f"-I{folder}" for folder in (self._cupy_headers, *self._nvrtc.include_folders)]
         return [*self._cccl, *options, *folders, *_CUPY_OPTIONS]
 
     def _compile_quickly(self, source: str, options: list[str], names: Sequence[str]) -> Ptx:

@@ -61,13 +61,26 @@ class Launcher:
         if cooperative and math.prod(grid) > 1:
             raise not_simulated("a cooperative launch of several blocks")
         try:
-            kernel = launch.module.kernel(launch.kernel.name)
+            kernel = launch.module.kernel(launch.kernel.name, aliased=self._is_aliased(launch))
             kernel.launch(grid, block, shared_bytes, launch.arguments)
         except BaseException:
             for span in self._blocks(launch).writes:
                 self._values.forget(span)
             raise
         self._values.note_written(footprint.writes)
+
+    def _is_aliased(self, launch: Launch) -> bool:
+        """Whether the kernel writes through one argument to a block that another one points to."""
+        kernel = launch.kernel
+        # CuPy's own kernels are right in any order of threads, and often work in place.
+        if kernel.name.startswith(("cupy_", "cupyx_")):
+            return False
+        blocks = {
+            (index, offset): self._values.block(_word(launch.arguments[index], offset))
+            for index, offset in {*kernel.loads_through, *kernel.stores_through}
+        }
+        written = [blocks[place] for place in kernel.stores_through]
+        return any(block.size and [*blocks.values()].count(block) > 1 for block in written)
 
     def _allows(self, launch: Launch, footprint: _Footprint) -> bool:
         limit = self._values.limit

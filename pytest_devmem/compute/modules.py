@@ -30,8 +30,9 @@ class CardModule:
     ) -> None:
         self.info, self.source, self.symbols = translation.info, source, symbols or {}
         self.code, self._unserved = translation.code, translation.unserved
+        self._for_aliases = translation.for_aliases
         self._loaded: Module | None = None
-        self._kernels: dict[str, Kernel] = {}
+        self._kernels: dict[tuple[str, bool], Kernel] = {}
         self._lock = threading.RLock()
         self.variables = ByteRange(0, 0)
         if size := self.info.data_size:
@@ -49,12 +50,21 @@ class CardModule:
                 )
             return self._loaded
 
-    def kernel(self, name: str) -> Kernel:
-        """Raises NotSimulated if the module uses an instruction that is not served."""
+    def kernel(self, name: str, *, aliased: bool) -> Kernel:
+        """Raises NotSimulated if the module uses an instruction that is not served.
+
+        With `aliased`, the kernel is one that may be given the same array as several arguments.
+        """
         __tracebackhide__ = True
-        if name not in self._kernels:
-            self._kernels[name] = self._load().kernel(name)
-        return self._kernels[name]
+        if (name, aliased) not in self._kernels:
+            module = self._load()
+            if aliased:
+                other = self._for_aliases()
+                if other.unserved is not None:
+                    raise not_simulated(other.unserved)
+                module = module.with_code(Compiled(other.code, other.info))
+            self._kernels[name, aliased] = module.kernel(name)
+        return self._kernels[name, aliased]
 
     def variable(self, name: str) -> int:
         """The address of a variable, which by then has its initial value."""

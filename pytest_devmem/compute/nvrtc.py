@@ -3,14 +3,10 @@
 import ctypes
 import importlib.metadata
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple, final
 
-# The wheels of the compiler and of the runtime's headers, by CUDA's major version.
-WHEELS = {
-    12: ("nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"),
-    13: ("nvidia-cuda-nvrtc", "nvidia-cuda-runtime"),
-}
+from pytest_devmem.compute.wheels import COMPILERS, CURAND, file_in
+
 _PCH_HEAP_BYTES = 1 << 30  # address space only; CUB's headers overflow the default of 256 MiB
 
 
@@ -26,14 +22,6 @@ class NvrtcError(Exception):
     """The source or the options were refused. The message is the compiler's log."""
 
 
-def _file_in(wheel: str, pattern: str) -> Path:
-    distribution = importlib.metadata.distribution(wheel)
-    for file in distribution.files or ():
-        if file.match(pattern):
-            return Path(str(distribution.locate_file(file)))
-    raise importlib.metadata.PackageNotFoundError(wheel)
-
-
 @final
 class Nvrtc:
     """The compiler for one major version of CUDA. Its library is loaded on first use.
@@ -42,12 +30,13 @@ class Nvrtc:
     """
 
     def __init__(self, major: int) -> None:
-        compiler, runtime = WHEELS[major]
-        self._path = _file_in(compiler, f"libnvrtc.so.{major}")
-        self._builtins = _file_in(compiler, f"libnvrtc-builtins.so.{major}.*")
+        compiler, runtime = COMPILERS[major]
+        self._path = file_in(compiler, f"libnvrtc.so.{major}")
+        self._builtins = file_in(compiler, f"libnvrtc-builtins.so.{major}.*")
         self._library: ctypes.CDLL | None = None
-        self.include_folder = str(_file_in(runtime, "cuda_fp16.h").parent)
-        self.version = " ".join(map(importlib.metadata.version, (compiler, runtime)))
+        headers = file_in(runtime, "cuda_fp16.h"), file_in(CURAND, "curand_kernel.h")
+        self.include_folders = [str(header.parent) for header in headers]
+        self.version = " ".join(map(importlib.metadata.version, (compiler, runtime, CURAND)))
 
     def _load(self) -> ctypes.CDLL:
         if self._library is None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pytest_devmem.card.cards import Card
 from pytest_devmem.card.start import simulate
-from pytest_devmem.compute.nvrtc import WHEELS
+from pytest_devmem.compute.wheels import COMPILERS, CURAND
 from pytest_devmem.errors import Unsupported
 from pytest_devmem.measure.imports import is_importable
 
@@ -65,7 +65,7 @@ def _nvrtc_major() -> int | None:
     for CUDA 13 gets that version's instead, where it is there.
     """
     for major in (13, 12) if _version("cupy-cuda13x") else (12,):
-        compiler, runtime = WHEELS[major]
+        compiler, runtime = COMPILERS[major]
         if _version(compiler) >= _OLDEST_NVRTC and _version(runtime):
             return major
     return None
@@ -73,4 +73,6 @@ def _nvrtc_major() -> int | None:
 
 def _missing() -> list[str]:
     missing = [name for name in ("cupy", "llvmlite", "scipy") if not is_importable(name)]
+    if not _version(CURAND):
+        missing.append(CURAND)
     return missing if _nvrtc_major() else [*missing, "NVRTC 12.8 or later"]

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from pytest_devmem.judge.messages import skip_reason
 from pytest_devmem.model.budgets import Verdict
-from pytest_devmem.model.caveats import Computed, Doubt
+from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.locations import Location
 
 _EXPECTED_AN_ERROR = ("DID NOT RAISE", "DID NOT WARN", " not raised", " not triggered")
@@ -31,7 +31,6 @@ class Circumstances(NamedTuple):
     trusted: bool = False
     doubt: Doubt | None = None
     guessed_valid: Location | None = None  # a library's check of values that was taken to pass
-    computed: Computed = Computed()
 
 
 class Ending(NamedTuple):
@@ -41,16 +40,9 @@ class Ending(NamedTuple):
     reason: str = ""
 
 
-def _failed_on_random_numbers(raised: Raised, known: Circumstances) -> bool:
-    """A test that has read no value cannot have failed because of the numbers that it drew."""
-    return raised is Raised.ASSERTION and known.computed.read and known.computed.random is not None
-
-
 def may_be_our_doing(raised: Raised, message: str, known: Circumstances) -> bool:
     """True if a run on a card might have gone on, where this one raised."""
     if raised in (Raised.UNDECIDED, Raised.ENDLESS_READ):
-        return True
-    if _failed_on_random_numbers(raised, known):
         return True
     if raised not in (Raised.ERROR, Raised.ASSERTION) or known.trusted:
         return False
@@ -75,12 +67,6 @@ def ending(
         return Ending("skip", skip_reason(verdicts, known.doubt))
     if raised is Raised.UNDECIDED:
         return Ending("skip", message)
-    if _failed_on_random_numbers(raised, known):
-        return Ending(
-            "skip",
-            "emulation: an assertion failed, and the device random numbers drawn at "
-            f"{known.computed.random} differ from a card's",
-        )
     if raised is not Raised.NOTHING:
         return Ending("skip", f"dry run: values were taken to be valid at {known.guessed_valid}")
     if any(verdict.outcome == "undecided" for verdict in verdicts):

@@ -32,7 +32,7 @@ class Computed(NamedTuple):
     """What a stretch of code had to do with values that the simulated card came up with."""
 
     read: bool = False  # The host saw a value that the emulator computed.
-    random: Location | None = None  # the first draw of device random numbers
+    random: Location | None = None  # the first draw of other random numbers than a card's
     left_out: bool = False  # Some work was over the limit, or had unknown inputs.
     free_memory: Location | None = None  # the first look at how much of a card is free
 

@@ -27,6 +27,11 @@ from pytest_devmem.plugin.internals import ABORTS, StoppedAtRead, skip_at_test
 from pytest_devmem.plugin.markers import SetupError
 from pytest_devmem.plugin.run import Attempt
 
+_OTHER_NUMBERS = (
+    "A card draws other random numbers than the emulator did at {}. "
+    "If the test expects particular ones, it may pass there."
+)
+
 
 def _classify(error: BaseException | None) -> Raised:
     if error is None:
@@ -128,6 +133,9 @@ def of_call(attempt: Attempt, own: BaseException | None) -> BaseException | None
     outcome = conclude(own, verdicts, attempt.circumstances)
     if outcome is own and (failed := [verdict for verdict in verdicts if verdict.fails]):
         item.add_report_section("call", "devmem", str(messages.failure_of(failed)))
+    drawn_at = scope.computed.random
+    if drawn_at and outcome is own and _classify(own) in (Raised.ASSERTION, Raised.ERROR):
+        item.add_report_section("call", "devmem", printable(_OTHER_NUMBERS.format(drawn_at)))
     if damage := _overwrites(attempt):
         if outcome is None or isinstance(outcome, pytest.skip.Exception):
             return AssertionError(damage)

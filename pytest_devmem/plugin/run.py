@@ -139,6 +139,7 @@ class Attempt:
     setup_check: Check | None = None  # for `include_setup`; it stays open until the call ends
     fixtures_check: Check | None = None  # for the baseline; it ends as the call begins
     call_check: Check | None = None
+    notes: tuple[str, ...] = ()  # for the end of the run
     _fixtures: Measurement | None = None
     _fixtures_began = False
     _tolerance: "Tolerance | None" = None
@@ -150,7 +151,6 @@ class Attempt:
     _before_doubt: Measurement | None = None  # the call phase's figures at that moment
     _call: Measurement | None = None
     _figures = _NOT_CALLED
-    _notes: tuple[str, ...] = ()
     _comparison: BaselineResult | None = None
 
     def __init__(self, item: pytest.Item, suite: Suite) -> None:
@@ -195,9 +195,7 @@ class Attempt:
         """What the judge needs to know of the simulation."""
         current = self.scope
         simulated = runtime.current().simulated
-        return Circumstances(
-            simulated, current.trusted, current.doubt, current.guessed_valid, current.computed
-        )
+        return Circumstances(simulated, current.trusted, current.doubt, current.guessed_valid)
 
     @property
     def has_budget(self) -> bool:
@@ -477,7 +475,7 @@ class Attempt:
             try:
                 save_profile(profile, options.profile, self.item.nodeid)
             except FileRefused as error:
-                self._notes += (str(error),)
+                self.notes += (str(error),)
 
     def result(self) -> TestResult:
         """The test's result, but for pytest's own outcome. Blocks can end as late as teardown."""
@@ -505,7 +503,7 @@ class Attempt:
             assumptions=tuple([printable(str(each)) for each in call.assumptions]) if call else (),
             unmeasured=figures.unmeasured,
             baseline=self._comparison,
-            notes=(*self._notes, *self._blind_spots(has_budgets=bool(budgets))),
+            notes=(*self.notes, *self._blind_spots(has_budgets=bool(budgets))),
             until=figures.until,
             trusted_read=figures.trusted_read,
             process=_process(os.getpid()),

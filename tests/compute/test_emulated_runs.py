@@ -89,13 +89,28 @@ def test_reads_and_draws_on_import_count_for_that_module(emulate, pytester):
         test_other="import cupy as cp\ndef test_failed_other(): assert cp.empty(1) is None  # says: ) is None"
     )
     source = """
-        NOISE = cp.random.random(4).tolist()
-        def test_skipped_it(): assert cp.empty(1).size and NOISE[0] > 1  # says: random numbers drawn at test_it.py:
+        NOISE = cp.random.default_rng(1).random(4).tolist()
+        def test_failed_it(): assert cp.empty(1).size and NOISE[0] > 1  # says: > 1
     """
     result = emulate(source, "--devmem-json=report.json")
     result.assert_named_outcomes()
     bases = {name: test["devices"]["GPU:0"]["basis"] for name, test in result.report().items()}
-    assert bases == {"test_skipped_it": "emulated", "test_failed_other": "traced"}
+    assert bases == {"test_failed_it": "emulated", "test_failed_other": "traced"}
+    assert result.out.count("other random numbers than the emulator did at test_it.py:6") == 1
+
+
+def test_only_numbers_that_a_card_would_not_draw_get_a_note(emulate):
+    source = """
+        def test_failed_curand(): assert cp.random.rand(1).item() > 1  # says: > 1
+        def test_failed_behind_a_cards_generator():  # says: > 1
+            numbers = cp.random.RandomState(1)
+            numbers.rand(2**30)
+            assert numbers.rand(1).item() > 1
+    """
+    result = emulate(source)
+    result.assert_named_outcomes()
+    assert result.out.count("A card draws other random numbers") == 1
+    assert "than the emulator did at test_it.py:10" in result.out
 
 
 def test_a_baseline_guards_past_reads_and_is_apart_from_a_dry_runs(emulate, run):

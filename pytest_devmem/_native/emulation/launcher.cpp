@@ -163,6 +163,8 @@ Outcome launch(const Request& request) {
     const auto [x, y, z] = run.launch.block_index;
     run.outcome.error = "in block (" + std::to_string(x) + ", " + std::to_string(y) + ", " +
                         std::to_string(z) + "): " + run.error;
+  } else if (run.scratch.wrote_past_shared()) {
+    run.outcome.error = "as it wrote to more shared memory than its launch asked for";
   }
   return std::move(run.outcome);
 }

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <new>
 
 namespace devmem::emulation {
@@ -18,6 +19,9 @@ constexpr size_t kInnerBytes = kGap + kSharedWindow + kLocalWindow + kStackBytes
 constexpr size_t kWidestMargin = size_t{1} << 38;
 // A card rounds shared and local memory up, so a read just past the end does not fault there.
 constexpr size_t kSlack = 1024;
+// The coarsest step in which a card hands out shared memory.
+constexpr size_t kSharedUnit = 256;
+constexpr std::byte kUntouched{0xA5};
 // Above this size, local memory is not kept for the next launch.
 constexpr size_t kKeptLocalBytes = 1 << 20;
 
@@ -54,16 +58,24 @@ void Scratch::Part::resize(size_t bytes) {
 void Scratch::lend(Launch& launch, size_t shared_bytes, size_t local_bytes) {
   if (locals_.size > kKeptLocalBytes) madvise(locals_.start, locals_.size, MADV_DONTNEED);
   parameters_.resize(kParameterBytes);
-  shared_bytes = (shared_bytes + 2 * kSlack - 1) / kSlack * kSlack;
+  const size_t granted = (shared_bytes + kSharedUnit - 1) / kSharedUnit * kSharedUnit;
+  shared_bytes = shared_bytes ? (shared_bytes + 2 * kSlack - 1) / kSlack * kSlack : 0;
   shared_.resize(shared_bytes);
   locals_.resize(local_bytes + kSlack);
   stack_.resize(kStackBytes);
   launch.parameters = parameters_.start;
   // It ends with its last page, so that using more than the launch asked for faults.
   launch.shared = shared_.start + shared_.size - shared_bytes;
+  slack_size_ = shared_bytes - granted;
+  std::fill_n(shared_.start + shared_.size - slack_size_, slack_size_, kUntouched);
   launch.locals = locals_.start;
   launch.stack = stack_.start;
   launch.stack_end = stack_.start + kStackBytes;
+}
+
+bool Scratch::wrote_past_shared() const {
+  const std::byte* end = shared_.start + shared_.size;
+  return std::any_of(end - slack_size_, end, [](std::byte each) { return each != kUntouched; });
 }
 
 bool Scratch::in_shared_window(uintptr_t address) const {

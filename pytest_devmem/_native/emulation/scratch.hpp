@@ -19,6 +19,9 @@ class Scratch {
   // Sets the launch's pointers, and makes that much shared and local memory accessible.
   void lend(Launch& launch, size_t shared_bytes, size_t local_bytes);
 
+  // Whether the last launch wrote just past its shared memory, where a read does not fault.
+  bool wrote_past_shared() const;
+
   // Whether the address is within reach of an offset into shared memory.
   bool in_shared_window(uintptr_t address) const;
 
@@ -31,7 +34,7 @@ class Scratch {
   };
 
   std::byte* mapping_;
-  size_t mapping_size_;
+  size_t mapping_size_, slack_size_ = 0;
   Part parameters_, shared_, locals_, stack_;
 };
 

@@ -30,14 +30,14 @@ class Compiled(NamedTuple):
     info: ModuleInfo
 
 
-def compile_ptx(ptx: str) -> Compiled:
-    """Compile a module.
+def compile_ptx(ptx: str, *, aliased: bool = False) -> Compiled:
+    """Compile a module. With `aliased`, its kernels may be given one array as several arguments.
 
     Raises:
         PtxSyntaxError: The text is not valid PTX.
         UnsupportedPtx: It uses something that is not served, which the message names.
     """
-    analysis = Analysis(ptx)
+    analysis = Analysis(ptx, aliased=aliased)
     info = summarize(analysis)
     return Compiled(_object_code(translate(analysis)), info)
 

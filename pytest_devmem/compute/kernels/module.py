@@ -1,5 +1,6 @@
 """Loads a compiled module into this process, and launches its kernels."""
 
+import copy
 import ctypes
 import functools
 import itertools
@@ -65,6 +66,12 @@ class Module:
         self.data_address = data_address or 0
         _initialize_variables(self.info, self.data_address)
         self._library = _link(compiled)
+
+    def with_code(self, compiled: Compiled) -> "Module":
+        """Return a module that runs another translation of the same PTX on these variables."""
+        twin = copy.copy(self)
+        twin._library = _link(compiled)
+        return twin
 
     def kernel(self, name: str) -> "Kernel":
         """Return the kernel of that name. Raises KeyError if there is none."""

@@ -15,7 +15,7 @@ from pytest_devmem.compute.libraries.cub import serve_cub
 from pytest_devmem.compute.libraries.cublas.products import Products
 from pytest_devmem.compute.libraries.cublas.solves import Solves
 from pytest_devmem.compute.libraries.cublas.vectors import Vectors
-from pytest_devmem.compute.libraries.curand import Curand, note_draws_by_kernels
+from pytest_devmem.compute.libraries.curand import Curand
 from pytest_devmem.compute.libraries.cusolver.factorisations import Factorisations
 from pytest_devmem.compute.libraries.cusolver.loops import LOOP_ARGUMENTS, Loop
 from pytest_devmem.compute.libraries.cusolver.sparse import SparseSolves
@@ -41,7 +41,7 @@ _BOOKKEEPING = re.compile(
     r"_?getVersion\w*|_get_cuda_build_version|getProperty"
     r"|[gs]et(PointerMode|MathMode|Stream)|spSetStream"
     r"|(create|destroy)(Params|MatDescr|\w+Info)?|spCreate|spDestroy|sp\w+_(create|destroy)Descr"
-    r"|setMat(FillMode|DiagType)|x\w+jSet(Tolerance|MaxSweeps|SortEig)|setGeneratorOrdering"
+    r"|setMat(FillMode|DiagType)|x\w+jSet(Tolerance|MaxSweeps|SortEig)"
     r"|\w+_bufferSize(Ext)?"
 )
 # Served calls that queue no work, and so may be made while a stream is being captured.
@@ -89,7 +89,6 @@ class Libraries:
         """Serves what is linked into CuPy itself, once the dry run has patched it."""
         serve_cub(cupy.cuda.cub, self._runner)
         serve_thrust(cupy.cuda.thrust, self._runner)
-        note_draws_by_kernels(cupy.random.RandomState)
         when_imported(_GENERATORS, lambda: self._serve_generators(cupy))
         when_imported(_CUFFT, lambda: self._cufft.serve_callbacks(sys.modules[_CUFFT]))
         # CuPy turns a failing status into one of these errors, on its way out of C.

@@ -9,9 +9,13 @@ from pytest_devmem.compute.ptx.uniform import assigned_once
 
 
 class Analysis:
-    """Parses PTX text and works out its calls, its addresses and each kernel's accesses."""
+    """Parses PTX text and works out its calls, its addresses and each kernel's accesses.
 
-    def __init__(self, ptx: str) -> None:
+    With `aliased`, different arguments of a kernel may point to the same memory.
+    """
+
+    def __init__(self, ptx: str, *, aliased: bool = False) -> None:
+        self.aliased = aliased
         self.program = parse(ptx)
         self.calls = CallGraph(self.program)
         self.layout = Layout(self.program, self.calls)

@@ -31,15 +31,14 @@ def synchronizes(instruction: Instruction) -> bool:
     return instruction.opcode in _SYNCHRONIZING
 
 
-def may_communicate(accesses: list[Access]) -> bool:
+def may_communicate(accesses: list[Access], *, aliased: bool) -> bool:
     """Whether one of a kernel's stores may touch the same memory as another of its accesses.
 
-    Pointers from different arguments are taken to lead to different memory. Otherwise even an
-    elementwise kernel would count.
+    Unless they are `aliased`, pointers from different arguments lead to different memory.
     """
     uses = Counter(origin for access in accesses for origin in access.origins)
     written = {origin for access in accesses if access.stores for origin in access.origins}
-    if ANYWHERE in uses:
+    if aliased or ANYWHERE in uses:
         return bool(written) and len(accesses) > 1
     return any(uses[origin] > 1 for origin in written)
 

@@ -168,7 +168,7 @@ def _plan(
     def instructions_of(start: Function) -> list[Instruction]:
         return [each for function in calls.reachable(start) for each in function.instructions()]
 
-    stepped = lockstep.may_communicate(accesses)
+    stepped = lockstep.may_communicate(accesses, aliased=analysis.aliased)
     stepped = stepped or any(map(lockstep.synchronizes, instructions_of(kernel)))
     footprints = lockstep.footprints(accesses)
 

@@ -209,3 +209,22 @@ def test_programs_have_sizes_and_times(devmem):
         cp.RawKernel(SCALE + "// unlike any other", "scale")((1,), (1,), (x, np.float32(2)))
     assert profile.programs.total_size > 0
     assert [program.compile_time_ps > 0 for program in profile.programs] == [True]
+
+
+def one_function(parameters, body):
+    return cp.RawKernel(f'extern "C" __global__ void k({parameters}) {{ {body} }}', "k")
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_warp_in_step_on_one_array_given_twice(offset):
+    x = cp.arange(33, dtype="i4")
+    reverse = one_function("const int* a, int* b", "b[threadIdx.x] = a[31 - threadIdx.x];")
+    reverse((1,), (32,), (x, x[offset:]))
+    assert x[offset : offset + 32].tolist() == list(range(32))[::-1]
+
+
+@pytest.mark.parametrize(("asked", "threads"), [(0, 1), (0, 1024), (256, 128)])
+def test_dynamic_shared_memory_that_was_not_asked_for(asked, threads):
+    body = "extern __shared__ int s[]; s[threadIdx.x] = 1; __syncthreads(); *out = s[0];"
+    with pytest.raises(RuntimeError, match="shared memory"):
+        one_function("int* out", body)((1,), (threads,), (cp.empty(1, "i4"),), shared_mem=asked)

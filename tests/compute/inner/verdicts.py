@@ -65,15 +65,12 @@ def noise():
     return cp.random.random(4)
 
 
-def test_skipped_an_assertion_on_random_numbers():  # says: random numbers drawn at test_it.py:
+def test_failed_an_assertion_on_random_numbers():  # says: > 1
     assert cp.random.random(4).get()[0] > 1
 
 
-@pytest.mark.parametrize("turn", [1, 2])
-def test_skipped_random_numbers_from_a_cached_fixture(noise, turn):
-    # says: random numbers drawn at test_it.py:
-    with pytest.raises(ZeroDivisionError):
-        1 / noise.tolist()[0]
+def test_failed_with_random_numbers_in_a_fixture(noise):  # says: 45 == 44
+    assert int(cp.arange(10).sum()) == 44
 
 
 def test_passed_an_assertion_that_any_numbers_meet(noise):
@@ -86,15 +83,6 @@ def test_failed_no_random_number_was_read(noise):  # says: ) is None
 
 def test_failed_an_error_that_is_no_assertion(noise):  # says: IndexError
     noise.tolist()[4]
-
-
-@pytest.mark.max_peak(0)
-def test_failed_a_breach_beside_random_numbers():  # says: exceeds max_peak
-    assert cp.random.random(4).get()[0] > 1
-
-
-def test_failed_the_next_one_has_drawn_nothing():  # says: [2.0] == [3]
-    assert (cp.asarray([1.0]) + 1.0).tolist() == [3]
 
 
 def test_failed_a_bad_address():  # says: the kernel poke failed

@@ -50,7 +50,7 @@ FAULTS = {
     ".local .u32 L[4]; st.local.u32 [L+-4], 1;": "illegal address",
     "st.global.u32 [%a+2], 1;": "misaligned address",
     "ld.global.v2.u32 {%r0, %r1}, [%at]; bar.sync 0;": "misaligned address",
-    "st.shared.u16 [%t], 1;": "misaligned address",
+    "st.shared.u16 [S+1], 1;": "misaligned address",
     call("endless", 0): "overflowed the stack",
     f"mov.u64 %rd0, 8; {call('%rd0', 0)}": "jumped to an illegal address",
     "one: .branchtargets end; brx.idx %t, one; end:": "jumped to an illegal address",

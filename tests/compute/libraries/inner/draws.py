@@ -95,11 +95,28 @@ def test_passed_normals_come_in_pairs():
     ],
     ids=["curand", "kernel", "default_rng", "bits"],
 )
-def test_skipped_a_failed_assertion_after_a_draw(draw):  # says: random numbers drawn at test_it.py:
+def test_failed_an_assertion_after_a_draw(draw):  # says: == [-1, -1]
     assert draw().tolist() == [-1, -1]
 
 
-def test_failed_seeding_is_no_draw():  # says: [1] == [2]
-    cp.random.seed(1)
-    cp.random.default_rng(1)
-    assert cp.asarray([1]).tolist() == [2]
+def test_passed_the_numbers_of_a_card():
+    """pyculib's documentation shows these for XORWOW with the seed 0."""
+    generator, out = curand.createGenerator(curand.CURAND_RNG_PSEUDO_XORWOW), cp.empty(3)
+    curand.setPseudoRandomGeneratorSeed(generator, 0)
+    curand.generateUniformDouble(generator, out.data.ptr, 3)
+    assert out.tolist() == pytest.approx([0.43845084, 0.4603647, 0.25021471], abs=1e-8)
+
+
+def test_passed_a_kernel_draws_what_the_library_does():
+    source = """#include <curand_kernel.h>
+    extern "C" __global__ void k(float* out) {
+        curandState state;
+        curand_init(7, threadIdx.x, 0, &state);
+        out[threadIdx.x] = curand_uniform(&state);
+    }"""
+    by_kernel, by_library = cp.empty(4, "f4"), cp.empty(4, "f4")
+    cp.RawKernel(source, "k")((1,), (4,), (by_kernel,))
+    generator = curand.createGenerator(curand.CURAND_RNG_PSEUDO_XORWOW)
+    curand.setPseudoRandomGeneratorSeed(generator, 7)
+    curand.generateUniform(generator, by_library.data.ptr, 4)
+    assert by_kernel.tolist() == by_library.tolist()

@@ -89,7 +89,6 @@ class UsageRow(NamedTuple):
     timeline: TimelineRow | None
     purposes: list[int]  # the peak's bytes by `Purpose`; empty if it held no tensor
     guesses: list[GuessRow]
-    doubted: bool  # Something was allocated or copied after `set_in_doubt(True)`.
     fullest: int  # the most that the device held, with the blocks from before the window
     fullest_high: int
     thread_peaks: int | None  # the sum of each thread's own peak; None if only the opener allocated
@@ -549,3 +548,5 @@ def rebind(prefix: bytes, old: int, new: int, /) -> int: ...
 def memory_file(name: str, /) -> int: ...
 def read_capsule(capsule: object, /) -> tuple[int, str]: ...
 def aim_capsule(capsule: object, address: int, /) -> None: ...
+def watch_file_changes(ask: Callable[[str, int, bytes], bool] | None) -> None:
+    """`ask` gets the kind of change, a folder as in `openat` and the path. False refuses it."""

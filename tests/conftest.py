@@ -146,6 +146,7 @@ def run(pytester, monkeypatch):
     """Runs pytest in a new process, with this plugin and only the others that are asked for."""
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
 

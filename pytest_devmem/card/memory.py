@@ -178,7 +178,9 @@ class Memory:
             ctypes.c_void_p(address), ctypes.c_size_t(entry.size), pages
         )
         if failed or pages.raw.strip(b"\0"):
-            scope.current().add_doubt(
+            current = scope.current()
+            current.add_doubt(
                 Doubt("the host used managed memory allocated", entry.where, late=True)
             )
+            current.given_zeros = current.given_zeros or entry.where
             entry.mapping.madvise(mmap.MADV_DONTNEED)

@@ -1,16 +1,23 @@
 """`run` and `fit`: measure a script, outside pytest."""
 
 import argparse
+import atexit
+import contextlib
 import functools
+import multiprocessing
 import os
 import runpy
 import sys
+import threading
 import traceback
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from pytest_devmem.api.facade import Devmem
 from pytest_devmem.card.cards import find_card
 from pytest_devmem.card.start import start_dry_run
+from pytest_devmem.card.user_files import Protection
 from pytest_devmem.cli.arguments import AddParser, checked
 from pytest_devmem.compute.start import start_emulation
 from pytest_devmem.errors import EndlessRead, FileRefused
@@ -19,6 +26,8 @@ from pytest_devmem.measure import scope
 from pytest_devmem.measure.environment import summary
 from pytest_devmem.model.sizes import parse_size
 from pytest_devmem.model.text import printable
+
+_CANNOT_TELL = 3
 
 
 def add_commands(add: AddParser) -> None:
@@ -58,9 +67,36 @@ def _start(chosen: argparse.Namespace, script: str, arguments: list[str]) -> Dev
     return Devmem()
 
 
+def _protect_files(script: str, report: Callable[[], object]) -> Protection:
+    """Ends the process at a line that would change an older file. An exception could be caught."""
+    process, stopping = os.getpid(), threading.Lock()
+
+    def stop(change: str) -> None:
+        if not stopping.acquire(blocking=False):
+            return
+        where = scope.current().doubt_here("").where
+        message = (
+            f"stopped at {where}, which would {change}. Give the script another path to write."
+        )
+        print(printable(f"devmem: {message}"), file=sys.stderr)
+        if os.getpid() == process:
+            report()
+            for child in multiprocessing.active_children():
+                child.terminate()
+            atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(_CANNOT_TELL)
+
+    return Protection(script, stop)
+
+
 def _run(chosen: argparse.Namespace) -> int:
     devmem, status = _start(chosen, chosen.script, chosen.arguments), 0
-    with devmem.measure() as window:
+    with contextlib.ExitStack() as ending:
+        ending.callback(lambda: _report(window, chosen.trust_estimates, files.made()))
+        window = ending.enter_context(devmem.measure())
+        files = _protect_files(chosen.script, ending.close)
         try:
             runpy.run_path(os.path.abspath(chosen.script), run_name="__main__")
         except SystemExit as stop:
@@ -69,8 +105,12 @@ def _run(chosen: argparse.Namespace) -> int:
                 print(stop.code, file=sys.stderr)
         except (Exception, EndlessRead):
             traceback.print_exc()
-            status = 3 if scope.current().doubt else 1
-    print(f"devmem: {summary(chosen.trust_estimates)}")
+            status = _CANNOT_TELL if scope.current().doubt else 1
+    return _CANNOT_TELL if window.doubt and not chosen.trust_estimates else status
+
+
+def _report(window: Any, trusted: bool, made: list[Path]) -> None:
+    print(f"devmem: {summary(trusted)}")
     for usage in sorted(window.result.usages, key=lambda usage: -usage.peak):
         if usage.allocations or usage.device in window.judged:
             peak = messages.describe_range(usage.peak_range)
@@ -78,21 +118,28 @@ def _run(chosen: argparse.Namespace) -> int:
             print(*messages.site_lines(usage.sites), sep="\n")
     if window.doubt:
         print(f"{messages.skip_reason((), window.doubt)}; what came later is not certain")
+        for path in made:
+            print(printable(f"the script made {path}, which may hold made-up values"))
     for device, reason in dict.fromkeys(unseen[:2] for unseen in window.unmeasured):
         print(printable(f"{device} is not fully measured: {reason}"))
-    return status
 
 
 def _fit(chosen: argparse.Namespace) -> int:
     script, _, name = chosen.target.rpartition(":")
     if not script:
         raise FileRefused(f"write the target as script.py:function, not {chosen.target}")
-    devmem = _start(chosen, script, [])
+    devmem, tried = _start(chosen, script, []), list[int]()
+    _protect_files(script, lambda: print(f"the sizes tried so far: {tried}", file=sys.stderr))
     function: Any = runpy.run_path(os.path.abspath(script)).get(name)
     if not callable(function):
         raise FileRefused(f"{script} has no function {name}")
+
+    def trial(n: int) -> None:
+        tried.append(n)
+        function(n)
+
     try:
-        fit = devmem.largest_fit(function, chosen.within, chosen.low, chosen.high)
+        fit = devmem.largest_fit(trial, chosen.within, chosen.low, chosen.high)
     except ValueError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -66,11 +66,10 @@ def _is_slack(leak: Leak) -> bool:
 def figure_for(budget: Budget, measurement: Measurement, device: str) -> Figure:
     """The figure that a budget bounds on one device, with the range of a real run's."""
     usage = measurement.on(device)
-    sized_by_the_card = any(guess.kind == "free memory" for guess in usage.guesses)
+    # A real run may have taken another way, and kept, freed or copied anything there.
+    unknown = measurement.doubt or any(guess.steers for guess in usage.guesses)
     if budget.kind == "max_leak":
         size = measurement.leak_on(device).size
-        # After a read, a real run might keep anything, or free anything.
-        unknown = measurement.doubt or (sized_by_the_card and size.value)
         return Figure(size.value, 0, None) if unknown else size
     if budget.kind == "max_allocations":
         count = usage.allocations
@@ -79,10 +78,9 @@ def figure_for(budget: Budget, measurement: Measurement, device: str) -> Figure:
     if budget.kind == "max_transfer":
         moved = usage.transferred
         most = moved + sum(guess.transferred for guess in usage.guesses)
-        unknown = measurement.doubt or sized_by_the_card
         return Figure(moved, usage.transferred_low, None if unknown else most)
     if budget.op:
-        none = Figure(0, 0, None if measurement.doubt else 0)
+        none = Figure(0, 0, None if unknown else 0)
         return next((op.peak for op in usage.ops if op.name == budget.op), none)
     return usage.peak_range
 

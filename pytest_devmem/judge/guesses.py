@@ -16,7 +16,7 @@ def _spread(guess: Guess) -> float:
 
 
 def _bears_on(guess: Guess, budget: Budget) -> bool:
-    if guess.kind == "free memory":
+    if guess.steers:
         return True
     if budget.kind == "max_transfer":
         return guess.transferred > 0
@@ -50,6 +50,11 @@ def _phrase(guess: Guess) -> str:
     top = "no known bound" if high is None else format_size(high)
     if guess.kind == "free memory":
         return f"the free memory read at {guess.where} (a card's context takes an unknown share)"
+    if guess.kind == "zeros":
+        return (
+            f"the zeros that an earlier test was given at {guess.where}, which a cache may still "
+            "hold (run that test last, or in a run of its own)"
+        )
     if guess.kind == "retry":
         most = f"{top}, {counted(guess.allocations, 'allocation')}"
         copied = f"{format_size(guess.transferred)} copied"

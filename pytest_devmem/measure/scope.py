@@ -57,8 +57,10 @@ class Scope:
     process. Below all others lies the root scope, for code outside any test or block.
     """
 
-    # Set while the test's own code runs, and a read should stop it. It makes the exception.
-    stop_at_read: Callable[[Doubt], BaseException] | None = None
+    # Set while the test's own code runs. It raises, if the running thread can be stopped.
+    stop_at_read: Callable[[Doubt], None] | None = None
+    given_zeros: Location | None = None  # the first read that went on with made-up values
+    earlier_zeros: Location | None = None  # the same, of an earlier test in this process
     doubt: Doubt | None = None  # the first one
     guessed_valid: Location | None = None  # a library's check of values that was taken to pass
     emulates = True  # False for a test that runs as a plain dry run, on the emulator
@@ -102,17 +104,13 @@ class Scope:
         for listener in list(self.doubt_listeners):
             listener(doubt)
 
-    def meet(self, doubt: Doubt, *, awaited: bool = False) -> None:
-        """The running code is about to use a made-up value. This stops it, where that is safe.
-
-        Stopping another thread than the test's could leave the test waiting for it. So that is
-        done only if it is `awaited`, which means that its exception is passed on to the test.
-        """
+    def meet(self, doubt: Doubt) -> None:
+        """The running code is about to use a made-up value. This stops it, where it can."""
         __tracebackhide__ = True
         self.add_doubt(doubt)
-        safe = awaited or threading.get_ident() == self.thread
-        if self.stop_at_read and not self.trusted and safe:
-            raise self.stop_at_read(doubt)
+        if self.stop_at_read and not self.trusted:
+            self.stop_at_read(doubt)
+        self.given_zeros = self.given_zeros or doubt.where
 
     def doubt_here(self, cause: str) -> Doubt:
         """A doubt at the user's running line."""

@@ -183,7 +183,18 @@ class Window:
         return "emulated" if self.scope.computed.read else "traced"
 
     def _blank(self, device: str) -> Usage:
-        return Usage(device, self._basis(device, False), peak_high=None if self.scope.doubt else 0)
+        steering = self._steering()
+        high = None if self.scope.doubt or steering else 0
+        return Usage(device, self._basis(device, bool(steering)), peak_high=high, guesses=steering)
+
+    def _steering(self) -> tuple[Guess, ...]:
+        """What the program has been told that a card might have answered otherwise."""
+        unbounded = Figure(0, 0, None)
+        if read := self.scope.computed.free_memory:
+            return (Guess("free memory", "mem_info", read, unbounded),)
+        if read := self.scope.earlier_zeros:
+            return (Guess("zeros", "", read, unbounded),)
+        return ()
 
     def _certain(self, low: int) -> int:
         """A doubt that was noticed late may have begun anywhere, so nothing is certain then."""
@@ -199,8 +210,8 @@ class Window:
 
     def _usage(self, row: _native.UsageRow) -> Usage:
         guesses = [*map(guess_of, row.guesses)]
-        if row.doubted and (read := self.scope.computed.free_memory):
-            guesses.append(Guess("free memory", "mem_info", read, Figure(0, 0, None)))
+        if steering := self._steering():
+            guesses += steering
             row = row._replace(estimated=True, slack=None)
         device, peak = NAMES[row.device], self._figure(row.peak, row.slack)
         stacks = self._stacks

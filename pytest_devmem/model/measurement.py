@@ -123,10 +123,11 @@ class Guess(NamedTuple):
     """One reason why a simulated run's figures have a range.
 
     A "workspace" is a block that a model sized. A "retry" is work that a card may repeat, and
-    that was left out. After a look at "free memory", any size may have been derived from it.
+    that was left out. After a look at "free memory", any size or branch may have been derived
+    from it. So it may from the "zeros" that an earlier test was given, and could have kept.
     """
 
-    kind: Literal["workspace", "retry", "free memory"]
+    kind: Literal["workspace", "retry", "free memory", "zeros"]
     name: str
     where: Location
     size: Figure
@@ -134,6 +135,11 @@ class Guess(NamedTuple):
     at_high: bool = True  # It counts towards the high bound of the peak.
     allocations: int = 0  # the most that retries may add
     transferred: int = 0  # likewise
+
+    @property
+    def steers(self) -> bool:
+        """Whether it may have changed what the program did, and so bears on every figure."""
+        return self.kind in ("free memory", "zeros")
 
 
 class ThreadUsage(NamedTuple):

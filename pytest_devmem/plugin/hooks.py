@@ -250,7 +250,7 @@ class Runner:
                 raise own
         finally:
             own = None
-            if attempt.measured:
+            if attempt.measured or attempt.notes:
                 self._results.publish(item, attempt.result())
             self._end()
 

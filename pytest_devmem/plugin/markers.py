@@ -258,11 +258,11 @@ def is_exempt(item: pytest.Item) -> bool:
 
 def tolerance(item: pytest.Item) -> "Tolerance | None":
     """The test's own tolerance against the baseline, if it has one."""
-    from pytest_devmem.model.tolerance import parse_tolerance
-
     mark = _closest(item, "devmem_tolerance")
     if mark is None or is_exempt(item):
         return None
+    from pytest_devmem.model.tolerance import parse_tolerance
+
     given = [*mark.args, *mark.kwargs.values()]
     try:
         if len(given) != 1 or mark.kwargs.keys() - {"tolerance"}:

@@ -10,12 +10,17 @@ import pytest
 
 from pytest_devmem import _native
 from pytest_devmem.card.import_reads import ImportReads
+from pytest_devmem.card.user_files import Rollback
 from pytest_devmem.judge.messages import skip_reason
 from pytest_devmem.measure import runtime, scope, sites
 from pytest_devmem.model.caveats import Computed, Doubt
-from pytest_devmem.plugin.internals import ABORTS, StoppedAtRead
+from pytest_devmem.model.locations import Location
+from pytest_devmem.model.text import printable
+from pytest_devmem.plugin import markers, options
+from pytest_devmem.plugin.internals import ABORTS
 from pytest_devmem.plugin.outcome import conclude
 from pytest_devmem.plugin.run import Attempt
+from pytest_devmem.plugin.stopping import Stopper
 
 _READS = pytest.StashKey["CollectionReads"]()
 _DOUBT = pytest.StashKey[Doubt]()
@@ -79,6 +84,20 @@ class CollectionReads:
             report.longrepr = (str(collector.path), 1, f"Skipped: {skip_reason((), doubt)}")
         return report
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        """Tests that ask for zeros run last, so that no other test finds one in a cache."""
+        yield
+        items.sort(key=self._asks_for_zeros)
+
+    def _asks_for_zeros(self, item: pytest.Item) -> bool:
+        try:
+            return markers.trusts_estimates(item, self._config.stash[options.KEY])
+        except markers.BadMarker:  # Its setup will report that.
+            return False
+
     def _doubt_above(self, node: pytest.Collector | pytest.Item) -> Doubt | None:
         stashed = (each.stash[_DOUBT] for each in node.listchain() if _DOUBT in each.stash)
         return next(stashed, None) or self._in_a_hook
@@ -105,10 +124,6 @@ class CollectionReads:
         return None
 
 
-def _stop(doubt: Doubt) -> BaseException:
-    return StoppedAtRead(skip_reason((), doubt))
-
-
 @final
 class SimulatedPhases:
     """Reads stop only a test's own phases. Between them pytest is at work, and must go on."""
@@ -116,21 +131,25 @@ class SimulatedPhases:
     def __init__(self, config: pytest.Config, attempt_at: Callable[[pytest.Item], Attempt]) -> None:
         self._reads, self._attempt_at = config.stash[_READS], attempt_at
         self._in_call: Attempt | None = None
+        self._stopper, self._files = Stopper(config), Rollback(str(config.rootpath))
+        self._zeros: Location | None = None  # the first read at which a test went on with them
 
     def inherit_reads(self, attempt: Attempt) -> None:
         """A value that was read on import may be in any global that the test can reach."""
         __tracebackhide__ = True
+        attempt.scope.earlier_zeros = self._zeros
         attempt.scope.add_computed(self._reads.computed_before(attempt.item))
         if doubt := self._reads.doubt_of(attempt.item):
             attempt.scope.meet(doubt)
 
     def _stopping(self, attempt: Attempt) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        attempt.scope.stop_at_read = _stop
+        self._files.resume()
         try:
-            return (yield)
+            return (yield from self._stopper.phase(attempt.scope))
         finally:
-            attempt.scope.stop_at_read = None
+            self._files.pause()
+            self._zeros = self._zeros or attempt.scope.given_zeros
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -139,7 +158,7 @@ class SimulatedPhases:
         attempt = self._attempt_at(item)
         scope, own = attempt.scope, None
         _native.take_deferred_error()  # An earlier test may have caught PyTorch's error for it.
-        scope.doubt_listeners.append(self._reads.note_in_test)
+        scope.doubt_listeners += [self._reads.note_in_test, self._files.note_read]
         try:
             yield from self._stopping(attempt)
         except ABORTS:
@@ -172,9 +191,17 @@ class SimulatedPhases:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
-        """Lets a read stop the fixtures' finalizers."""
+        """Lets a read stop the fixtures' finalizers, and mends the files that reads have spoilt."""
         __tracebackhide__ = True
-        return (yield from self._stopping(self._attempt_at(item)))
+        attempt = self._attempt_at(item)
+        try:
+            return (yield from self._stopping(attempt))
+        finally:
+            attempt.notes += tuple(map(printable, self._files.undo()))
+
+    def pytest_sessionfinish(self) -> None:
+        """Mends the files of a test that an interrupt left without its teardown."""
+        self._files.undo()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, call: Any) -> None:

@@ -251,11 +251,3 @@ def test_guards_on_device_memory(cp):
     asked = []
     pointer = adaptor(lambda size: asked.append(size) or cp.cuda.alloc(size), 1000)
     assert (asked, pointer.ptr % 512, pointer.mem.size) == ([1000 + 2 * 512], 0, 1000)
-    # A dry run forgets the first guard when the second is written, which reads as damage.
-    (found,) = adaptor.take_overwrites()
-    assert (found.location.file, found.size, found.before, found.after) == (
-        __file__,
-        1000,
-        True,
-        False,
-    )

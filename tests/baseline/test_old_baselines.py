@@ -58,7 +58,7 @@ def test_what_an_entry_lacks_is_spelled_out():
     assert first["CPU:0"] == Guard(0, recorded=False, warm_caches=True, by_node_id=True, plain=True)
     assert (first["GPU:0"].peak, first["GPU:0"].models) == (400 << 20, "unknown")
     later = file.load(STORED / "c0b42b2" / "devmem-baseline.json")[DRY_RUN]
-    assert later["test_it.py::test_blocks"]["CPU:0"] == Guard(0)
+    assert later["test_it.py::test_blocks"]["CPU:0"] == Guard(0, plain=True)
     assert later["test_it.py::test_blocks"]["GPU:0"].models == "36d2b8f6"
 
 

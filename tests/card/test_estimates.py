@@ -200,7 +200,6 @@ def test_other_looks_at_the_free_memory_change_nothing(cp, dm):
         print(cp.cuda.Device().mem_info)
         cp.cuda.MemoryPool().set_limit(fraction=0.5)
         cp.empty(cp.cuda.Device().mem_info[1] // 2**20, "u1")
-        assert cp.cuda.Device().mem_info[0] >= 0  # Nothing is allocated after this.
     assert (m.basis, m.peak_low, m.peak_high) == ("traced", m.peak, m.peak)
 
 

@@ -28,16 +28,76 @@ def test_no_zero_is_cached_for_a_later_test(run):
     run(source, cupy=True).assert_named_outcomes()
 
 
-def test_a_thread_goes_on_so_that_the_test_cannot_hang(run):
+COUNTED = """
+    import functools, queue, threading
+    from concurrent.futures import ThreadPoolExecutor
+    from multiprocessing.pool import ThreadPool
+    @functools.cache
+    def count(): return int(cp.full(1, 20_000_000).sum())
+"""
+
+
+def test_a_thread_stops_at_its_read_and_nothing_waits_for_it(run):
     source = """
-        import queue, threading
-        def test_skipped_it():  # says: device values were read
-            results = queue.Queue()
-            threading.Thread(target=lambda: results.put(float(cp.ones(1).sum()))).start()
-            assert results.get(timeout=20) == 1
+    def test_skipped_a_future():  # says: device values were read at test_it.py:10
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(count).result()
+    def test_skipped_a_pool():  # says: device values were read
+        with ThreadPool(2) as pool:
+            pool.apply(count)
+    def test_skipped_a_queue_and_a_stranded_thread():  # says: device values were read
+        results = queue.Queue()
+        threading.Thread(target=results.get).start()
+        threading.Thread(target=lambda: results.put(count())).start()
+        results.get()
+    @pytest.mark.max_peak("1 MiB")
+    def test_skipped_nothing_was_cached(): cp.ones(count() + 1)  # says: device values were read
+    @pytest.mark.max_peak("1 MiB")
+    def test_passed_later(): cp.ones(1)
     """
-    result = run(source, cupy=True)
-    assert result.messages["test_skipped_it"].endswith("were read at test_it.py:9")
+    result = run(COUNTED + source, "-Werror", cupy=True)
+    result.assert_named_outcomes()
+    assert result.ret == 0
+
+
+def test_no_later_budget_passes_once_a_lasting_thread_was_given_zeros(run):
+    source = """
+    def test_skipped_a_daemon():  # says: device values were read
+        thread = threading.Thread(target=count, daemon=True)
+        thread.start()
+        thread.join()
+    @pytest.mark.max_peak("1 MiB")
+    def test_skipped_later():  # says: the zeros that an earlier test was given at test_it.py:10
+        if count():
+            cp.ones(2**20)
+    @pytest.mark.max_peak("1 MiB")
+    def test_failed_a_breach(): cp.ones(2**20)  # says: exceeds max_peak
+    def test_passed_no_budget(): pass
+    """
+    run(COUNTED + source, cupy=True).assert_named_outcomes()
+
+
+def test_tests_that_ask_for_zeros_run_last(run):
+    source = """
+    @pytest.mark.devmem_trust_estimates
+    def test_passed_trusted(): count()
+    @pytest.mark.max_peak("1 MiB")
+    def test_skipped_no_zero_is_cached(): cp.ones(count() + 1)  # says: device values were read
+    @pytest.mark.max_peak("1 MiB")
+    def test_passed_unrelated(): cp.ones(1)
+    """
+    run(COUNTED + source, cupy=True).assert_named_outcomes()
+
+
+def test_a_branch_on_the_free_memory_is_undecided(run):
+    source = """
+        @pytest.mark.max_peak("1 MiB")
+        def test_skipped_it():  # says: the free memory read at
+            free, total = cp.cuda.Device().mem_info
+            if free < total - 100 * MiB:
+                cp.empty(100 * MiB, "u1")
+    """
+    run(source, cupy=True).assert_named_outcomes()
 
 
 def test_a_read_in_a_teardown_leaves_the_other_finalizers_to_run(run):

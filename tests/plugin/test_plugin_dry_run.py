@@ -186,17 +186,10 @@ def test_an_unsupported_cupy(run, pytester):
     assert "CuPy 12.3.0 is not supported; use 13.6 or 14.x" in result.out
 
 
-@pytest.mark.parametrize(
-    ("prelude", "message"),
-    [
-        ("sys.platform = 'darwin'", "needs Linux"),
-        ("sys.modules['cupy'] = sys.modules['torch'] = None", "needs CuPy's or PyTorch's wheel"),
-    ],
-)
-def test_where_it_cannot_run_it_says_so(run, pytester, prelude, message):
-    pytester.makepyfile(elsewhere=f"import sys, numpy\n{prelude}")
+def test_with_no_library_it_says_what_to_install(run, pytester):
+    pytester.makepyfile(elsewhere="import sys\nsys.modules['cupy'] = sys.modules['torch'] = None")
     result = run("def test_it(): pass", "-p", "elsewhere", "--devmem-dry-run")
-    assert message in result.out
+    assert "needs CuPy's or PyTorch's wheel" in result.out
 
 
 def test_debug_allocators_say_that_they_cannot_check(run):

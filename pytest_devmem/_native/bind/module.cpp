@@ -19,5 +19,6 @@ NB_MODULE(_native, m) {
   bind_packing(m);
   bind_patching(m);
   bind_emulation(m);
+  bind_file_changes(m);
   bind_card(m);
 }

@@ -119,7 +119,7 @@ nb::list usage_rows(const Window& window, nb::handle op_name) {
         usage.allocations_low, usage.transferred, usage.transferred_low, usage.estimated,
         usage.unbounded ? nb::none() : nb::cast(usage.slack), grouped(usage.at_peak, opener),
         grouped(usage.retained, opener), ops, top_lines(usage.timeline), by_purpose(usage.at_peak),
-        guesses_of(usage), usage.doubted, usage.fullest, usage.fullest_high, thread_peaks(usage)));
+        guesses_of(usage), usage.fullest, usage.fullest_high, thread_peaks(usage)));
   }
   return devices;
 }
@@ -148,9 +148,7 @@ class OpenWindow {
     window_.devices.clear();
     return devices;
   }
-  nb::list snapshot(nb::handle op_name) {
-    return usage_rows(ledger.snapshot(window_), op_name);
-  }
+  nb::list snapshot(nb::handle op_name) { return usage_rows(ledger.snapshot(window_), op_name); }
 
   // From now on, young garbage is collected when the window's live bytes pass `least`, and again
   // each time that they have doubled. Only one window can ask for this at a time.
@@ -198,7 +196,8 @@ class OpenWindow {
       if (block.device < freed.size() && block.serial <= peak_serials_[block.device] &&
           !left.count(block.serial))
         freed[block.device].emplace_back(block, true);
-    return rows(freed, [&](const std::vector<Held>& blocks) { return grouped(blocks, window_.opener); });
+    return rows(freed,
+                [&](const std::vector<Held>& blocks) { return grouped(blocks, window_.opener); });
   }
 
  private:
@@ -255,7 +254,7 @@ void bind_windows(nb::module_& m) {
   usage_row.define(m, "UsageRow",
                    "device peak live total allocations allocations_low transferred "
                    "transferred_low estimated slack at_peak retained ops timeline purposes "
-                   "guesses doubted fullest fullest_high thread_peaks");
+                   "guesses fullest fullest_high thread_peaks");
   define_op_rows(m);
   live_row.define(m, "LiveRow", "device address size site op shape imported callers");
   nb::class_<OpenWindow>(m, "Window")

@@ -326,7 +326,6 @@ void Ledger::transfer(Device device, uint64_t bytes) {
     if (window->paused) continue;
     window->on(device).transferred += bytes;
     if (!in_doubt_) window->on(device).transferred_low += bytes;
-    window->on(device).doubted |= in_doubt_;
   }
 }
 

@@ -37,8 +37,7 @@ struct Usage {
   Level level;
   uint64_t total = 0, allocations = 0, allocations_low = 0, transferred = 0, transferred_low = 0;
   bool estimated = false, unbounded = false;
-  uint64_t slack = 0;    // added to the high bound
-  bool doubted = false;  // Something was allocated or copied while the run was in doubt.
+  uint64_t slack = 0;  // added to the high bound
   std::map<std::pair<NameId, SiteId>, Guess> guesses;
   uint64_t high_serial = 0;  // the block that last raised the peak's high bound
   // The most that a whole GPU held, older blocks included, and its high bound.
@@ -124,7 +123,6 @@ struct Window {
     usage.total += size.bytes;
     usage.allocations++;
     usage.allocations_low += !in_doubt && size.low;
-    usage.doubted |= in_doubt;
     if (device) {
       usage.fullest = std::max(usage.fullest, held);
       usage.fullest_high = std::max(usage.fullest_high, held + margin);

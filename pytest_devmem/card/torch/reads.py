@@ -71,7 +71,7 @@ class TensorReader:
 
 
 def _stop_backward(current: Scope) -> None:
-    """Autograd's thread passes an exception on to the waiting test, so it is safe to stop."""
+    """Autograd's thread runs none of the user's lines, so the one that waits for it is named."""
     __tracebackhide__ = True
     in_backward = sys.modules["torch._C"]._current_graph_task_id() != -1
     if not in_backward or threading.get_ident() == current.thread:
@@ -79,7 +79,7 @@ def _stop_backward(current: Scope) -> None:
     waiting = sys._current_frames().get(current.thread)
     if waiting and waiting.f_code.co_name == "_engine_run_backward":
         place = users_line() or users_line(waiting) or (here(), 0)
-        current.meet(Doubt("device values were read by backward", *place), awaited=True)
+        current.meet(Doubt("device values were read by backward", *place))
 
 
 def _known_answer(callers: str, source: int, size: int) -> bytes | None:

@@ -41,6 +41,12 @@ class Copies:
         written, read = ByteRange(target, size), ByteRange(source, size)
         return self._submit(stream, lambda: self._copy(written, read, reader), written, read)
 
+    def copy_unknown(self, target: int, source: int, size: int, stream: int, reader: Reader) -> int:
+        """A copy to the host of bytes that work which is still under way has yet to write."""
+        __tracebackhide__ = True
+        written, read = ByteRange(target, size), ByteRange(source, size)
+        return self._submit(stream, lambda: _deliver(written, reader.answer(read)), written, read)
+
     def copy_rows(self, rows: int, width: int, target: Rows, source: Rows, stream: int) -> int:
         """A copy in two dimensions."""
         __tracebackhide__ = True
@@ -98,14 +104,15 @@ class Copies:
             if self._move(written, read.address):
                 reader.received(written)
         elif on_device(written.address):
-            values.forget(written)
+            # Placeholders travel as values do, so that a loop's count of its rounds stays whole.
+            placeholders = values.holds_placeholders(read) and values.usable(written)
+            if placeholders:
+                ctypes.memmove(written.address, *read)
+            values.forget(written, values.why_unknown(read), placeholders=placeholders)
             if not (on_device(read.address) or values.host_may_be_made_up()):
                 values.keep_upload(written, read.address)
         else:
-            data = values.upload_at(read) or reader.answer(read)
-            if len(data) < written.size:
-                zero(written)
-            ctypes.memmove(written.address, data, len(data))
+            _deliver(written, values.upload_at(read) or reader.answer(read))
 
     def _can_copy(self, written: ByteRange, read: ByteRange) -> bool:
         from_device = self._memory.on_device(read.address)
@@ -113,11 +120,13 @@ class Copies:
             return not from_device or self._values.readable(read)
         if not self._memory.arena:
             return False
-        if not from_device and self._values.host_may_be_made_up():
+        # A training loop that logs an unknown loss must still know the masks of its next batch.
+        is_a_batch = scope.current().trusted and self._memory.is_torchs(written.address)
+        if not (from_device or is_a_batch) and self._values.host_may_be_made_up():
             return False
         if not from_device and not scope.current().computes:  # It knows what a dry run would.
             return read.size <= LARGEST_UPLOAD and self._values.usable(written)
-        return self._values.allows([read], [written])
+        return self._values.allows([read] if from_device else [], [written])
 
     def _move(self, written: ByteRange, source: int) -> bool:
         """Copies real bytes. True if that shows computed values to the host."""
@@ -130,6 +139,12 @@ class Copies:
         if current.computes and not (current.computed.read or explaining_a_failure()):
             doubts.note_computed_read()
         return current.computes
+
+
+def _deliver(written: ByteRange, data: bytes) -> None:
+    if len(data) < written.size:
+        zero(written)
+    ctypes.memmove(written.address, data, len(data))
 
 
 def zero(span: ByteRange) -> None:

@@ -13,8 +13,8 @@ from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.locations import Location
 
 # No host address is this high, so an address alone tells which side it is on.
-TORCH_ADDRESSES = range(1 << 59, 1 << 60)  # The native card hands these out.
-_DEVICE_BASE, _DEVICE_END = TORCH_ADDRESSES.stop, 1 << 63
+_TORCH_ADDRESSES = range(1 << 59, 1 << 60)  # The native card hands these out.
+_DEVICE_BASE, _DEVICE_END = _TORCH_ADDRESSES.stop, 1 << 63
 MEMORY_TYPES = {"pinned": 1, "device": 2, "async": 2, "module": 2, "managed": 3}  # CUDA's numbers
 NO_RESERVE = 0x4000
 
@@ -43,7 +43,7 @@ class Allocation(NamedTuple):
 
 
 def _of_torch(row: _native.AllocationRow) -> Allocation:
-    kind = "device" if row.start in TORCH_ADDRESSES else "pinned"
+    kind = "device" if row.kind == MEMORY_TYPES["device"] else "pinned"
     return Allocation(row.start, row.size, row.device, kind)
 
 
@@ -55,6 +55,7 @@ class Memory:
     """
 
     arena = range(0)
+    for_torch = range(0)  # the part of the arena that `shared` hands out
 
     def __init__(self, shared: _native.SharedCard) -> None:
         self.shared = shared
@@ -140,10 +141,14 @@ class Memory:
 
     def on_device(self, address: int) -> bool:
         """Whether the address is in device or managed memory."""
-        if address >= TORCH_ADDRESSES.start or address in self.arena:
+        if address >= _TORCH_ADDRESSES.start or address in self.arena:
             return True
         entry = self.find(address) if self._managed else None
         return entry is not None and entry.kind == "managed"
+
+    def is_torchs(self, address: int) -> bool:
+        """Whether a device address is one that PyTorch's allocator was given."""
+        return address in self.for_torch or address in _TORCH_ADDRESSES
 
     def holds_values(self, entry: Allocation) -> bool:
         """Whether work may touch the allocation's memory."""

@@ -21,10 +21,10 @@ class Engine(Protocol):
     `values` whether their work is allowed, and tell it what they leave out.
 
     Attributes:
-        limit: Work on a block of more bytes than this is left out.
+        limit: The user's limit on the bytes of each array that is computed, if there is one.
     """
 
-    limit: int
+    limit: int | None
 
     def make_memory(self, shared: _native.SharedCard) -> Memory:
         """Device memory that has real pages behind its addresses."""
@@ -100,11 +100,16 @@ class SimulatedCard:
         __tracebackhide__ = True
         if status := self.streams.admit(stream):
             return status
-        if graph := self.streams.graph_of(stream):
-            self._graphs.setdefault(graph, []).append(work)
+        if (graph := self.captured(stream)) is not None:
+            graph.append(work)
         else:
             work()
         return 0
+
+    def captured(self, stream: int) -> list[Callable[[], object]] | None:
+        """The work so far of the graph that the stream is being captured into, if there is one."""
+        graph = self.streams.graph_of(stream)
+        return self._graphs.setdefault(graph, []) if graph else None
 
     def end_capture(self, stream: int) -> tuple[int, int]:
         """The status, and the handle of the graph, which is 0 if the capture failed."""

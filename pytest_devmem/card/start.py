@@ -33,7 +33,8 @@ def simulate(card: Card | None, capacity: int | None, gpus: int, engine: Engine 
     capacity = capacity or (card.memory if card else None)
     card = card or CARDS["h100"]
     cards = SimulatedCards(card.name, gpus, capacity, fingerprint())
-    if (runtime.current().cards, runtime.current().compute_limit) == (cards, compute_limit):
+    wanted = Runtime(cards, engine is not None, runtime.current().poll, compute_limit)
+    if runtime.current() == wanted:
         return
     if runtime.current().simulated:
         raise Unsupported("this process already simulates other GPUs; use a new process")
@@ -49,7 +50,7 @@ def simulate(card: Card | None, capacity: int | None, gpus: int, engine: Engine 
     attach_cupy.check_unused()
     attach_torch.check_unused()
     simulated = SimulatedCard(card, capacity, gpus, engine)
-    runtime.install(Runtime(cards, engine is not None, simulated.memory.poll, compute_limit))
+    runtime.install(wanted._replace(poll=simulated.memory.poll))
     if version:
         attach_cupy.attach(simulated)
     attach_torch.attach(simulated)

@@ -11,17 +11,17 @@ import bisect
 import ctypes
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, final
 
 from pytest_devmem import _native
 from pytest_devmem.card import doubts
-from pytest_devmem.card.memory import TORCH_ADDRESSES, ByteRange, Memory
+from pytest_devmem.card.limits import Limits
+from pytest_devmem.card.memory import ByteRange, Memory
 from pytest_devmem.card.reads import explaining_a_failure
 from pytest_devmem.measure import scope
-from pytest_devmem.model.sizes import format_size
 
-LARGEST_UPLOAD = 64 << 10
+LARGEST_UPLOAD = LARGEST_PLACEHOLDER = 64 << 10
 _WROTE_TO_HOST = "a kernel wrote to host memory"
 _MOST_UPLOADS = 4096
 _FEWEST_BEFORE_A_SWEEP = 256
@@ -35,6 +35,17 @@ class _Owner(NamedTuple):
     size: int
 
 
+class _Unknown(NamedTuple):
+    """The parts of a block that do not hold their real values."""
+
+    parts: list[range]
+    why: str = ""  # if it is not the limit
+    placeholders: bool = False  # Each part holds made-up values that agree with each other.
+
+
+_NONE_UNKNOWN = _Unknown([], placeholders=True)
+
+
 class _Upload(NamedTuple):
     block: _native.Extent  # Its serial tells it from a later block at the same address.
     address: int
@@ -43,15 +54,12 @@ class _Upload(NamedTuple):
 
 @final
 class Values:
-    """Kernels, copies and library calls ask here before they touch memory, and report after.
+    """Kernels, copies and library calls ask here before they touch memory, and report after."""
 
-    `limit` is the size of the largest block that work is computed on.
-    """
-
-    def __init__(self, memory: Memory, limit: int) -> None:
-        self.memory, self.limit = memory, limit
-        self._unknown: dict[_Owner, list[range]] = {}
-        self._lent: set[_Owner] = set()  # These stay unknown, whatever is written to them.
+    def __init__(self, memory: Memory, limit: int | None) -> None:
+        self.memory, self.limits = memory, Limits(memory, limit)
+        self._unknown: dict[_Owner, _Unknown] = {}
+        self._lent: set[_Owner] = set()  # No upload to these stays known.
         self._uploads: dict[int, _Upload] = {}  # by the block's address, oldest first
         self._upload_starts: list[int] = []  # the same addresses, in order
         self._guess: tuple[weakref.ref[scope.Scope], int] | None = None  # the latest, and its site
@@ -63,12 +71,21 @@ class Values:
         """True if nothing is marked as unknown."""
         return not self._unknown
 
+    def is_unrestricted(self) -> bool:
+        """True if only its size can keep work from being computed now."""
+        return not self._unknown and scope.current().computes and not self._guessed_here()
+
     def _owner(self, address: int) -> _Owner | None:
+        if block := _native.gpu_block_at(address):
+            return _Owner(*block)
         entry = self.memory.find(address)
-        if entry is None:
-            return None
-        block = _native.gpu_block_at(address)
-        return _Owner(*block) if block else _Owner(None, entry.start, entry.size)
+        return _Owner(None, entry.start, entry.size) if entry else None
+
+    def _unknown_in(self, span: ByteRange) -> _Unknown:
+        owner = self._owner(span.address) if self._unknown else None
+        found = self._unknown.get(owner, _NONE_UNKNOWN) if owner else _NONE_UNKNOWN
+        meets = any(part.start < span.end and span.address < part.stop for part in found.parts)
+        return found if meets else _NONE_UNKNOWN
 
     def block(self, address: int) -> ByteRange:
         """The block that holds a device address. It is empty if there is none."""
@@ -77,6 +94,8 @@ class Values:
 
     def usable(self, span: ByteRange) -> bool:
         """Whether there is memory behind a span. Host memory is taken on trust."""
+        if span.address in self.memory.for_torch:
+            return True
         entry = self.memory.find(span.address)
         if entry is None:
             return not self.memory.on_device(span.address)
@@ -84,19 +103,25 @@ class Values:
 
     def readable(self, span: ByteRange) -> bool:
         """Whether a span is within the limit, and its memory holds all of its real values."""
-        if span.size > self.limit or not self.usable(span):
-            return False
-        owner = self._owner(span.address) if self._unknown else None
-        parts = self._unknown.get(owner, ()) if owner else ()
-        return not any(part.start < span.end and span.address < part.stop for part in parts)
+        return self.limits.may_hold(span) and self.usable(span) and not self._unknown_in(span).parts
 
-    def allows(self, reads: Iterable[ByteRange], writes: Iterable[ByteRange]) -> bool:
+    def holds_placeholders(self, span: ByteRange) -> bool:
+        """Whether each byte of a tiny span has its real value, or a placeholder for it."""
+        is_kept = span.size <= LARGEST_PLACEHOLDER and scope.current().computes
+        return is_kept and self.usable(span) and self._unknown_in(span).placeholders
+
+    def why_unknown(self, span: ByteRange) -> str:
+        """What kept a span from being computed. It is "" if that was the limit, or nothing."""
+        return self._unknown_in(span).why
+
+    def allows(self, reads: Sequence[ByteRange], writes: Sequence[ByteRange]) -> bool:
         """Whether work that touches these spans is computed."""
         return (
             scope.current().computes
             and not self._guessed_here()
             and all(map(self.readable, reads))
-            and all(span.size <= self.limit and self.usable(span) for span in writes)
+            and all(map(self.usable, writes))
+            and all(self.limits.may_compute(*span) for span in (*reads, *writes))
         )
 
     # What work has done, or would have done
@@ -107,12 +132,12 @@ class Values:
             if span.address not in self.memory.arena:
                 doubts.note_computed_read()
 
-    def leave_out(self, writes: list[ByteRange]) -> None:
+    def leave_out(self, writes: list[ByteRange], why: str = "") -> None:
         """A kernel that would have written these spans is not computed."""
         __tracebackhide__ = True
         doubts.note_left_out()
         for span in writes:
-            self.forget(span)
+            self.forget(span, why)
         if not all(self.memory.on_device(span.address) for span in writes):
             doubts.meet(_WROTE_TO_HOST)
 
@@ -130,42 +155,48 @@ class Values:
 
     def learn(self, span: ByteRange) -> None:
         """Every byte of the span was written with its real value."""
-        if self._unknown and (owner := self._owner(span.address)) and owner not in self._lent:
+        if self._unknown and (owner := self._owner(span.address)) in self._unknown:
             with self._lock:
-                if rest := _without(self._unknown.pop(owner, []), span):
-                    self._unknown[owner] = rest
+                before = self._unknown.pop(owner, _NONE_UNKNOWN)
+                if rest := _without(before.parts, span):
+                    self._unknown[owner] = before._replace(parts=rest)
 
-    def forget(self, span: ByteRange) -> None:
-        """The span would have been written by work that was left out."""
+    def forget(self, span: ByteRange, why: str = "", *, placeholders: bool = False) -> None:
+        """The span would have been written by work that was left out.
+
+        With `placeholders`, it has been given made-up values, for a test that trusts estimates.
+        """
         self.drop_upload(*span)
-        if not self.memory.arena or span.address in TORCH_ADDRESSES:
+        if not self.memory.arena:
             return
         entry = self.memory.find(span.address)
         if entry and entry.kind == "managed":
             self.memory.abandon(entry)  # the host can read it with no call that could be stopped
         elif owner := self._owner(span.address):
             with self._lock:
-                self._unknown[owner] = _with(self._unknown.get(owner, []), span)
+                before = self._unknown.get(owner, _NONE_UNKNOWN)
+                agree = placeholders and (before.placeholders or not _without(before.parts, span))
+                self._unknown[owner] = _Unknown(_with(before.parts, span), why, agree)
                 if len(self._unknown) > self._next_sweep:
                     self._sweep()
 
     def lend(self, address: int) -> None:
-        """PyTorch's kernels can now write the block at this address, at any time."""
-        if owner := self._owner(address):
+        """PyTorch's kernels can now write the block at this address. A dry run sees none."""
+        if not self.memory.arena and (owner := self._owner(address)):
             self._lent.add(owner)
-            self.forget(ByteRange(owner.start, owner.size))
+            self.drop_upload(owner.start, owner.size)
 
-    def forget_everything(self) -> None:
+    def forget_everything(self, why: str = "") -> None:
         """Work that was left out could have written anywhere."""
         self.drop_uploads()
         if not self.memory.arena:
             return
         for _, start, size in _native.gpu_blocks():
-            self.forget(ByteRange(start, size))
+            self.forget(ByteRange(start, size), why)
         for entry in self.memory.allocations():
             if entry.kind in ("device", "async"):
-                owner = _Owner(None, entry.start, entry.size)
-                self._unknown[owner] = [range(entry.start, entry.start + entry.size)]
+                whole = range(entry.start, entry.start + entry.size)
+                self._unknown[_Owner(None, entry.start, entry.size)] = _Unknown([whole], why)
 
     def _sweep(self) -> None:
         """Drops the marks of blocks and allocations that are gone."""
@@ -182,7 +213,7 @@ class Values:
     def keep_upload(self, written: ByteRange, source: int) -> None:
         """Remembers the host's bytes at `source`, if they are few and no write can go unseen."""
         address, size = written
-        if size > LARGEST_UPLOAD or address in TORCH_ADDRESSES:
+        if size > LARGEST_UPLOAD or self.memory.is_torchs(address):
             return
         block = _native.gpu_block_at(address)
         has_memory = self.memory.arena and self.usable(written)
@@ -230,17 +261,16 @@ class Values:
     def read_unknown(self, source: int = 0, *, patience: int | None = None) -> None:
         """The host is about to see values, from the address `source`, that nothing computed."""
         __tracebackhide__ = True
-        if not explaining_a_failure():
-            cause = self._why_not_computed(source) if scope.current().computes else None
-            doubts.read_unknown(cause, patience=patience)
-
-    def _why_not_computed(self, source: int) -> str:
-        if source in TORCH_ADDRESSES or self._owner(source) in self._lent:
-            return "values from PyTorch's kernels, which are not emulated, were read"
-        reasons = f"--devmem-emulate-limit is {format_size(self.limit)}"
-        if self.memory.shared.placed():
-            reasons += ", and PyTorch's kernels are not emulated"
-        return f"values that were not computed were read ({reasons})"
+        if explaining_a_failure():
+            return
+        if scope.current().computes:
+            why = self.why_unknown(ByteRange(source, 1)) or self.limits.describe(source)
+            doubts.read_unknown(
+                f"values that were not computed were read ({why})", patience=patience
+            )
+        else:
+            advice = doubts.USE_THE_EMULATOR if self.memory.is_torchs(source) else ""
+            doubts.read_unknown(None, patience=patience, detail=advice)
 
     def note_guess(self) -> None:
         """A read by the user's running expression is answered with a guess that sizes nothing."""

@@ -49,7 +49,8 @@ class Launcher:
         footprint = self._footprint(launch, self._allocation)
         indirect = launch.kernel.loads_anywhere or launch.kernel.stores_anywhere
         may_reach_more = indirect and (
-            self._memory.largest_allocation() > self._values.limit or self._memory.shared.placed()
+            self._memory.largest_allocation() > self._values.limits.array
+            or self._memory.shared.placed()
         )
         settled = self._values.all_known and not may_reach_more
         if not (settled and self._allows(launch, footprint)):
@@ -83,7 +84,7 @@ class Launcher:
         return any(block.size and [*blocks.values()].count(block) > 1 for block in written)
 
     def _allows(self, launch: Launch, footprint: _Footprint) -> bool:
-        limit = self._values.limit
+        limit = self._values.limits.array
         return self._values.allows(*footprint) and all(
             _items_of_array(argument) <= limit for argument in launch.arguments
         )

@@ -48,7 +48,9 @@ class MappedMemory(Memory):
         start, size = _reserve()
         self.arena = range(start, start + size)
         # The margins make a wild index fault, where it would otherwise reach the host's data.
-        self._usable = range(start + size // 4, start + size - size // 4)
+        self._usable = range(start + size // 4, start + size // 2)
+        self.for_torch = range(self._usable.stop, start + size - size // 4)
+        shared.back_with(self.for_torch.start, self.for_torch.stop)
         self._sizes: collections.Counter[int] = collections.Counter()
 
     def _place(self, size: int) -> int | None:

@@ -1,20 +1,22 @@
-"""Puts the emulated card under CuPy. It lasts for the life of the process."""
+"""Puts the emulated card under CuPy and PyTorch. It lasts for the life of the process."""
 
 import importlib.metadata
+import importlib.util
+import os
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pytest_devmem.card.cards import Card
 from pytest_devmem.card.start import simulate
+from pytest_devmem.compute.engine import Emulator, Wrap
 from pytest_devmem.compute.wheels import COMPILERS, CURAND
 from pytest_devmem.errors import Unsupported
-from pytest_devmem.measure.imports import is_importable
+from pytest_devmem.measure.imports import installed_version, is_importable
 
 if TYPE_CHECKING:
-    from pytest_devmem.compute.engine import Wrap
+    from pytest_devmem.compute.builder import Builder
 
-DEFAULT_LIMIT = 64 << 20
 _OLDEST_NVRTC = (12, 8)  # the first that precompiles headers
 
 
@@ -30,24 +32,36 @@ def start_emulation(
     limit: int | None = None,
     *,
     progress: Callable[[str], object] | None = None,
-    wrap: "Wrap | None" = None,
+    wrap: Wrap | None = None,
 ) -> None:
-    """Starts a dry run in which CuPy's kernels and libraries compute their values on the CPU.
+    """Starts a dry run in which kernels and libraries compute their values on the CPU.
 
     `card`, `capacity` and `gpus` are as for `start_dry_run`. Work on a block of more than `limit`
     bytes is left out, and its results are unknown. `progress` is given a line of text now and
     then while a cold run compiles. `wrap` adds rules to the runtime's and the driver's calls, such
     as errors that stick. Raises Unsupported, with what to install if anything is missing.
     """
+    has_only_torch = is_importable("torch") and not is_importable("cupy")
+    builder = None if has_only_torch else _builder(progress)
+    simulate(card, capacity, gpus, Emulator(limit, builder, wrap))
+
+
+def _builder(progress: Callable[[str], object] | None) -> "Builder":
     if missing := _missing():
         extras = "emulate" if is_importable("cupy") else "cuda12,emulate"
         raise Unsupported(
             f"the emulator needs {', '.join(missing)}: `pip install 'pytest-devmem[{extras}]'`"
         )
-    from pytest_devmem.compute.engine import Emulator  # Only now is llvmlite known to be there.
+    # Only now is llvmlite known to be there.
+    from pytest_devmem.compute.builder import Builder
+    from pytest_devmem.compute.cache import DiskCache, default_folder
+    from pytest_devmem.compute.frontend import Frontend
+    from pytest_devmem.compute.nvrtc import Nvrtc
 
-    most = DEFAULT_LIMIT if limit is None else limit
-    simulate(card, capacity, gpus, Emulator(most, _nvrtc_major() or 0, progress, wrap))
+    cupy: Any = importlib.util.find_spec("cupy")  # It must not be imported yet.
+    folder, version = os.path.dirname(cupy.origin), installed_version("cupy") or ""
+    frontend = Frontend(Nvrtc(_nvrtc_major() or 0), folder, version)
+    return Builder(frontend, DiskCache(default_folder()), progress)
 
 
 def _version(distribution: str) -> tuple[int, ...]:

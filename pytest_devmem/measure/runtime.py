@@ -20,7 +20,7 @@ class Runtime(NamedTuple):
     computes_values: bool = True
     # Looks for reads that make no call, such as the host's use of managed memory.
     poll: Callable[[], None] = lambda: None
-    compute_limit: int | None = None  # The emulator leaves out work on larger blocks.
+    compute_limit: int | None = None  # the user's limit on the arrays that are computed
 
     @property
     def simulated(self) -> bool:

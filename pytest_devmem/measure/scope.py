@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -68,12 +69,13 @@ class Scope:
     # While sizes are being tried, an overflow by an estimate goes here and is no doubt.
     overflows: list[Doubt] | None = None
     threads_left_by: Mapping[int | None, str] = {}  # the earlier test of each thread, by native id
+    large_work = 0  # the bytes of large tensors that the emulator has computed on
     _devices = 0  # The ledger holds this mask while the scope is current.
     _windows_open = 0
 
     def __init__(self, *, trusted: bool = False, test: TestCode | None = None) -> None:
         self.trusted, self.test = trusted, test
-        self.thread = threading.get_ident()
+        self.thread, self._first_serial = threading.get_ident(), _native.next_serial()
         self.assumptions: list[Assumption] = []
         self.assumed: list[object] = []  # the answers for the next scalar reads
         self.doubt_listeners: list[Callable[[Doubt], None]] = []
@@ -115,13 +117,28 @@ class Scope:
     def doubt_here(self, cause: str) -> Doubt:
         """A doubt at the user's running line."""
         # A decorator from a library, such as cupy.testing's, reads with no user's line running.
-        found = sites.users_line() or (self.test.place() if self.test else sites.here(), 0)
-        return Doubt(cause, *found)
+        found = sites.users_line() or self._line_awaiting_backward()
+        return Doubt(cause, *(found or (self.test.place() if self.test else sites.here(), 0)))
+
+    def _line_awaiting_backward(self) -> tuple[Location, int] | None:
+        """Autograd's thread runs none of the user's lines, so the one that started it is named."""
+        waiting = sys._current_frames().get(self.thread)
+        in_backward = waiting and waiting.f_code.co_name == "_engine_run_backward"
+        return sites.users_line(waiting) if in_backward else None
+
+    def own_blocks(self) -> frozenset[tuple[int, int]]:
+        """The ranges of the ledger's serials that this scope and its fixtures have allocated."""
+        return self.computed.blocks | {(self._first_serial, _native.next_serial())}
 
     def start_recording(self) -> Callable[[], Effects]:
         """The result ends the recording, and gives what has happened to this scope since."""
         earlier, assumed = _native.exchange_touched(0), len(self.assumptions)
-        computed_earlier = self.computed
+        computed_earlier, first_serial, large_work = (
+            self.computed,
+            self._first_serial,
+            self.large_work,
+        )
+        self._first_serial, self.large_work = _native.next_serial(), 0
         self.computed = Computed(free_memory=computed_earlier.free_memory)
         doubts: list[Doubt] = []
         self.doubt_listeners.append(doubts.append)
@@ -130,7 +147,9 @@ class Scope:
             self.doubt_listeners.remove(doubts.append)
             devices = _native.touched()
             _native.touch(earlier)
-            computed, self.computed = self.computed, computed_earlier.merged(self.computed)
+            computed = self.computed._replace(blocks=self.own_blocks())
+            self.computed = computed_earlier.merged(computed)
+            self._first_serial, self.large_work = first_serial, large_work
             doubt = doubts[0] if doubts else None
             return Effects(devices, doubt, self.assumptions[assumed:], computed)
 
@@ -255,6 +274,7 @@ def join() -> Scope:
             scope = Scope(trusted=outer.trusted)
             scope.doubt, scope.assumed, scope.computed = outer.doubt, outer.assumed, outer.computed
             scope.assumptions += outer.assumptions
+            scope._first_serial = outer._first_serial
             scope.doubt_listeners += outer.doubt_listeners
             enter(scope)
         scope._windows_open += 1

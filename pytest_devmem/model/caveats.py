@@ -35,6 +35,7 @@ class Computed(NamedTuple):
     random: Location | None = None  # the first draw of other random numbers than a card's
     left_out: bool = False  # Some work was over the limit, or had unknown inputs.
     free_memory: Location | None = None  # the first look at how much of a card is free
+    blocks: frozenset[tuple[int, int]] = frozenset()  # ranges of the serials that it allocated
 
     def merged(self, other: "Computed") -> "Computed":
         """What this stretch and the other did between them."""
@@ -43,6 +44,7 @@ class Computed(NamedTuple):
             self.random or other.random,
             self.left_out or other.left_out,
             self.free_memory or other.free_memory,
+            self.blocks | other.blocks,
         )
 
 

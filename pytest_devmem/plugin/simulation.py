@@ -69,7 +69,7 @@ class CollectionReads:
             runtime.current().poll()
         finally:
             scope.leave(collecting)
-        collector.stash[_COMPUTED] = collecting.computed
+        collector.stash[_COMPUTED] = collecting.computed._replace(blocks=collecting.own_blocks())
         if (read := collecting.computed.free_memory) and Path(read.file) != collector.path:
             # A module is imported once, so later test modules may share a size that it keeps.
             self._outside.add_computed(Computed(free_memory=read))

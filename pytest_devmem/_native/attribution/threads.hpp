@@ -53,6 +53,9 @@ struct Thread {
 // While this is false, an allocation outside a hooked call gets a label, but starts no op.
 inline std::atomic<bool> counts_ops{true};
 
+// How many threads are doing our own scratch work. PyTorch's pool of threads may be helping them.
+inline std::atomic<int> untracked_threads{0};
+
 Thread& this_thread();
 bool holds_gil(const Thread& thread);
 

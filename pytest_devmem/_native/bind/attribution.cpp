@@ -20,8 +20,10 @@ class Untracked {
     Thread& thread = this_thread();
     was_untracked_ = std::exchange(thread.untracked, true);
     was_describing_ = std::exchange(thread.describing, true);
+    untracked_threads++;
   }
   void leave(nb::args) {
+    untracked_threads--;
     this_thread().untracked = was_untracked_;
     this_thread().describing = was_describing_;
   }

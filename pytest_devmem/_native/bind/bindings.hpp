@@ -29,6 +29,7 @@ void bind_packing(nb::module_& m);
 void bind_patching(nb::module_& m);
 void bind_emulation(nb::module_& m);
 void bind_file_changes(nb::module_& m);
+void bind_torch_ops(nb::module_& m);
 void bind_card(nb::module_& m);
 
 nb::object to_python(const Shape& shape);  // None for memory that is no array

@@ -7,7 +7,6 @@
 
 #include "bind/rows.hpp"
 #include "card/stand_ins.hpp"
-#include "ledger/ledger.hpp"
 
 namespace devmem {
 namespace {
@@ -89,6 +88,7 @@ void bind_card(nb::module_& m) {
              return found ? to_row(*found) : nb::none();
            })
       .def("placed", [](Card& self) { return rows(self.placed(), to_row); })
+      .def("back_with", &Card::back_with)
       .def("free_and_total", &Card::free_and_total)
       .def("request_shared", &Card::request_shared)
       .def("most_dynamic_shared", &Card::most_dynamic_shared)
@@ -102,6 +102,7 @@ void bind_card(nb::module_& m) {
       .value("keep", Kind::keep)
       .value("unsimulated", Kind::unsimulated)
       .value("succeed", Kind::succeed)
+      .value("launch", Kind::launch)
       .value("write", Kind::write)
       .value("handle", Kind::handle)
       .value("python", Kind::python);
@@ -114,10 +115,6 @@ void bind_card(nb::module_& m) {
   m.def("take_deferred_error", [] {
     PyObject* error = take_deferred_error();
     return error ? nb::steal(error) : nb::none();
-  });
-  m.def("gpu_site_at", [](uint64_t address) {
-    const std::optional<Block> found = ledger.gpu_block_at(address);
-    return found ? found->origin.site : 0;
   });
   m.def("native_callers", native_callers);
 }

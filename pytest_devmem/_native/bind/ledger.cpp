@@ -57,6 +57,21 @@ nb::object gpu_array_at(uint64_t address) {
   return found ? to_python(found->origin.shape) : nb::none();
 }
 
+// What a library caches, such as a workspace, is left out: an earlier test may have made it.
+uint64_t gpu_bytes_among(const std::vector<std::pair<uint64_t, uint64_t>>& serials) {
+  uint64_t bytes = 0;
+  ledger.visit([&](const Block& block) {
+    const auto has_it = [&](auto range) {
+      return range.first <= block.serial && block.serial < range.second;
+    };
+    if (block.device && block.purpose != Purpose::cache &&
+        std::any_of(serials.begin(), serials.end(), has_it))
+      bytes += block.size.bytes;
+    return true;
+  });
+  return bytes;
+}
+
 nb::list gpu_blocks() {
   std::vector<std::array<uint64_t, 3>> found;
   ledger.visit([&](const Block& block) {
@@ -138,6 +153,8 @@ void bind_ledger(nb::module_& m) {
   m.def("gpu_block_at", gpu_block_at);
   m.def("gpu_array_at", gpu_array_at);
   m.def("gpu_blocks", gpu_blocks);
+  m.def("gpu_bytes_among", gpu_bytes_among);
+  m.def("next_serial", [] { return ledger.next_serial(); });
   m.def("set_in_doubt", [](bool in_doubt) { ledger.set_in_doubt(in_doubt); });
   m.def(
       "mark_estimated",

@@ -20,5 +20,6 @@ NB_MODULE(_native, m) {
   bind_patching(m);
   bind_emulation(m);
   bind_file_changes(m);
+  bind_torch_ops(m);
   bind_card(m);
 }

@@ -1,5 +1,7 @@
 #include "card/card.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 namespace devmem {
@@ -53,23 +55,34 @@ void Card::add(const Allocation& allocation) {
   allocations_.insert_or_assign(allocation.start, allocation);
 }
 
-uint64_t Card::place(uint64_t size, int device) {
+// The address above all that is in the range, or 0 if `size` bytes do not fit there.
+uint64_t Card::top_of(Range range, uint64_t size) const {
   constexpr uint64_t kAlignment = 2 << 20;  // as a card's large pages
-  const std::lock_guard guard(mutex_);
-  uint64_t start = kTorchBase;
-  if (auto top = allocations_.lower_bound(kTorchEnd); top != allocations_.begin()) {
+  uint64_t start = (range.start + kAlignment - 1) & -kAlignment;
+  if (auto top = allocations_.lower_bound(range.end); top != allocations_.begin()) {
     const Allocation& below = (--top)->second;
-    if (below.start >= kTorchBase) start = (below.start + below.size + kAlignment) & -kAlignment;
+    if (range.has(below.start)) start = (below.start + below.size + kAlignment) & -kAlignment;
   }
-  if (start >= kTorchEnd || size > kTorchEnd - start) return 0;
-  allocations_[start] = {start, size, device, kDevice};
+  return start < range.end && size <= range.end - start ? start : 0;
+}
+
+uint64_t Card::place(uint64_t size, int device) {
+  const std::lock_guard guard(mutex_);
+  uint64_t start = top_of(backed_, size);
+  if (!start || mprotect(reinterpret_cast<void*>(start), size, PROT_READ | PROT_WRITE))
+    start = top_of(kBare, size);
+  if (start) allocations_[start] = {start, size, device, kDevice};
   return start;
 }
 
 std::optional<Card::Allocation> Card::remove(uint64_t start) {
   const std::lock_guard guard(mutex_);
   auto node = allocations_.extract(start);
-  return node ? std::optional(node.mapped()) : std::nullopt;
+  if (!node) return std::nullopt;
+  // The pages stay accessible, since a graph that outlives its memory may still be replayed.
+  if (backed_.has(start))
+    madvise(reinterpret_cast<void*>(start), node.mapped().size, MADV_DONTNEED);
+  return node.mapped();
 }
 
 std::optional<Card::Allocation> Card::find(uint64_t address) {
@@ -83,8 +96,11 @@ std::optional<Card::Allocation> Card::find(uint64_t address) {
 std::vector<Card::Allocation> Card::placed() {
   const std::lock_guard guard(mutex_);
   std::vector<Allocation> found;
-  const auto end = allocations_.lower_bound(kTorchEnd);
-  for (auto at = allocations_.lower_bound(kTorchBase); at != end; ++at) found.push_back(at->second);
+  for (const Range range : {backed_, kBare}) {
+    const auto end = allocations_.lower_bound(range.end);
+    for (auto at = allocations_.lower_bound(range.start); at != end; ++at)
+      found.push_back(at->second);
+  }
   return found;
 }
 

@@ -14,7 +14,7 @@
 
 namespace devmem {
 
-// PyTorch's device memory gets addresses from here up. There is no memory behind them.
+// PyTorch's device memory gets these addresses where it has no memory behind it.
 constexpr uint64_t kTorchBase = uint64_t{1} << 59, kTorchEnd = uint64_t{1} << 60;
 
 using Dims = std::array<uint32_t, 3>;
@@ -54,7 +54,10 @@ class Card {
 
   // The addresses in use. These calls charge nothing.
   void add(const Allocation& allocation);
-  uint64_t place(uint64_t size, int device);  // in PyTorch's range; 0 if that is full
+  // Gives PyTorch's allocations pages from this inaccessible mapping, for as long as they fit.
+  void back_with(uint64_t start, uint64_t end) { backed_ = {start, end}; }
+  uint64_t place(uint64_t size, int device);  // in PyTorch's ranges; 0 if those are full
+  bool is_placed(uint64_t address) const { return backed_.has(address) || kBare.has(address); }
   std::optional<Allocation> remove(uint64_t start);
   std::optional<Allocation> find(uint64_t address);
   std::vector<Allocation> placed();
@@ -68,6 +71,15 @@ class Card {
   Streams streams;
 
  private:
+  struct Range {
+    uint64_t start, end;
+    bool has(uint64_t address) const { return start <= address && address < end; }
+  };
+  static constexpr Range kBare{kTorchBase, kTorchEnd};
+
+  uint64_t top_of(Range range, uint64_t size) const;
+
+  Range backed_{0, 0};
   std::mutex mutex_;
   const uint64_t capacity_, total_;
   const LaunchLimits limits_;

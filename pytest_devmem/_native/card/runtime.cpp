@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "card/stand_ins.hpp"
+#include "card/torch_ops.hpp"
 #include "ledger/records.hpp"
 
 namespace devmem {
@@ -229,11 +230,13 @@ int on_streams(Arguments... arguments) {
 
 // Work. It computes nothing, and is finished as soon as it is admitted.
 
-int fill(uint64_t) { return card->streams.admit(0); }
-int fill_async(uint64_t, int, uint64_t, uint64_t stream) { return card->streams.admit(stream); }
-int copy_to_peer(uint64_t, int, uint64_t, int, uint64_t, uint64_t stream) {
-  return card->streams.admit(stream);
+int admit_work(uint64_t stream) {
+  const int status = card->streams.admit(stream);
+  return status ? status : note_launch();
 }
+
+int fill(uint64_t) { return admit_work(0); }
+int fill_async(uint64_t, int, uint64_t, uint64_t stream) { return admit_work(stream); }
 
 struct Configuration {  // the start of cudaLaunchConfig_t
   Dims grid, block;
@@ -275,7 +278,7 @@ int set_kernel_attribute(uint64_t kernel, int attribute, int value) {
 
 int launch(uint64_t kernel, Dims grid, Dims block, void*, uint64_t shared, uint64_t stream) {
   const bool fits = card->launch_problem(kernel, {grid, block, shared}).empty();
-  const int status = fits ? card->streams.admit(stream) : kInvalidConfiguration;
+  const int status = fits ? admit_work(stream) : kInvalidConfiguration;
   if (status) last_error = status;
   return status;
 }
@@ -287,7 +290,7 @@ int launch_configured(const Configuration* given, uint64_t kernel) {
 int launch_by_driver(uint64_t kernel, uint32_t grid_x, uint32_t grid_y, uint32_t grid_z, uint32_t x,
                      uint32_t y, uint32_t z, uint32_t shared, uint64_t stream) {
   const LaunchShape shape{{grid_x, grid_y, grid_z}, {x, y, z}, shared};
-  return card->launch_problem(kernel, shape).empty() ? card->streams.admit(stream) : kInvalidValue;
+  return card->launch_problem(kernel, shape).empty() ? admit_work(stream) : kInvalidValue;
 }
 
 // The driver
@@ -364,7 +367,6 @@ void add_runtime_stand_ins(Card& shared) {
     add(name, on_streams<&Streams::query_event, uint64_t>);
   add("cudaMemset", fill);
   add("cudaMemsetAsync", fill_async);
-  add("cudaMemcpyPeerAsync", copy_to_peer);
   add("__cudaPushCallConfiguration", push_configuration);
   add("__cudaPopCallConfiguration", pop_configuration);
   add("__cudaGetKernel", kernel_handle);

@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "card/torch_ops.hpp"
 #include "compat.hpp"
 
 namespace devmem {
@@ -111,12 +112,14 @@ constexpr std::array<Word (*)(Word, ...), sizeof...(I)> make_entries(std::index_
 constexpr auto entry_points = make_entries(std::make_index_sequence<kMaxEntries>());
 
 Word succeed() { return 0; }
+Word launch() { return note_launch(); }
 Word fail() { return kFailure; }
 
 void* make_function(const char* name, const StandIn& stand_in) {
   if (stand_in.kind == Kind::keep) return nullptr;
   if (stand_in.kind == Kind::native) return reinterpret_cast<void*>(stand_in.value);
   if (stand_in.kind == Kind::succeed) return reinterpret_cast<void*>(succeed);
+  if (stand_in.kind == Kind::launch) return reinterpret_cast<void*>(launch);
   if (tables.entry_count == kMaxEntries) return reinterpret_cast<void*>(fail);
   tables.entries[tables.entry_count] = {name, &stand_in};
   return reinterpret_cast<void*>(entry_points[tables.entry_count++]);

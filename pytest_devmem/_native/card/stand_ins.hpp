@@ -13,7 +13,7 @@ namespace devmem {
 constexpr int kFailure = 1;
 
 struct StandIn {
-  enum class Kind { keep, unsimulated, succeed, write, handle, python, native };
+  enum class Kind { keep, unsimulated, succeed, launch, write, handle, python, native };
   Kind kind;
   intptr_t value = 0;  // the index of the pointer to write to, or a native function
   // The bytes to write. For Python, a letter per argument: `i` for 32 bits, `p` for 64.

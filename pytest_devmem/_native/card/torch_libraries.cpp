@@ -7,6 +7,7 @@
 
 #include "bind/bindings.hpp"
 #include "card/stand_ins.hpp"
+#include "card/torch_ops.hpp"
 #include "interpose/imports.hpp"
 
 namespace devmem {
@@ -58,7 +59,7 @@ Tensor (*make_tensor)(const uint64_t* maker);
 
 Tensor make_shared_tensor(const uint64_t* maker) {
   const auto owner = attached_card().find(*maker);
-  if (owner && owner->kind != Card::kPinned && (*maker < kTorchBase || *maker >= kTorchEnd)) {
+  if (owner && owner->kind != Card::kPinned && !attached_card().is_placed(*maker)) {
     const nb::gil_scoped_acquire gil;
     const nb::handle lend(attached.lend);
     lend(*maker);
@@ -72,6 +73,7 @@ void* replacement(const Import& import, bool is_torch) {
     if (!make_tensor) make_tensor = reinterpret_cast<decltype(make_tensor)>(*import.slot);
     return reinterpret_cast<void*>(make_shared_tensor);
   }
+  if (void* function = op_replacement(import)) return function;
   // MAGMA is linked into PyTorch's own library.
   if (starts_with(name, "_Z") || !(import.foreign || starts_with(name, "magma_"))) return nullptr;
   if (name == "dlopen") return reinterpret_cast<void*>(open_library);

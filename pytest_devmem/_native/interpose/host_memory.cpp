@@ -188,7 +188,8 @@ void (*plain_free)(void*);
 void* tracked_plain_alloc(size_t size) {
   void* data = plain_alloc(size);
   Request request{address_of(data), Amount::exactly(size)};
-  if (Thread& thread = this_thread(); data && !thread.untracked)
+  const bool helps_us = untracked_threads && !PyGILState_GetThisThreadState();
+  if (Thread& thread = this_thread(); data && !thread.untracked && !helps_us)
     track_tensor(thread, request, false);
   return data;
 }

@@ -103,6 +103,11 @@ class Ledger {
   uint64_t exchange_touched(uint64_t keep, uint64_t add);  // one bit per device allocated on
   uint64_t ever_touched();
 
+  uint64_t next_serial() {
+    const std::lock_guard guard(lock);
+    return next_serial_;
+  }
+
   // The newest live block on any GPU that holds the address.
   std::optional<Block> gpu_block_at(uint64_t address);
 

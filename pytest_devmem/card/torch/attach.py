@@ -63,7 +63,7 @@ def _attach(calls: Calls, card: SimulatedCard) -> None:
     device.install(calls, card, cuda)
     runtime.install(calls, card, cuda)
     libraries.install(calls, card)
-    compilers.install()
+    compilers.install(card)
     free_memory.watch_torch()
     folder = os.path.join(os.path.dirname(sys.modules["torch._C"].__file__ or ""), "lib", "")
     calls.functions.add(card.values.lend)

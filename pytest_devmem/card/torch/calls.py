@@ -69,6 +69,10 @@ class Calls:
         """The call does nothing, and returns success."""
         _add(names, StandInKind.succeed)
 
+    def launches(self, names: str) -> None:
+        """As `succeed`, for a call that would write to device memory."""
+        _add(names, StandInKind.launch)
+
     def writes(self, names: str, index: int, data: bytes) -> None:
         """The call copies `data` to the pointer in the argument at `index`."""
         _add(names, StandInKind.write, index, data)

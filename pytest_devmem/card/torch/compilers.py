@@ -1,11 +1,13 @@
 """Triton and Inductor, which reach a card from Python and past PyTorch's libraries."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, final
 
 from pytest_devmem._native import Role
 from pytest_devmem.card.doubts import not_simulated, unsimulated
+from pytest_devmem.card.simulated import SimulatedCard, StandIn
 from pytest_devmem.measure.imports import when_imported
 from pytest_devmem.measure.sites import add_source, package_folder
 
@@ -24,17 +26,19 @@ class _Absent:
         raise not_simulated(f"{self._what}.{name}")
 
 
-def _launch(self: object, *args: Any, **kwargs: Any) -> _Absent:
-    """A Triton kernel allocates nothing, and like PyTorch's own it computes nothing."""
-    __tracebackhide__ = True
-    if any(getattr(each, "is_cpu", False) for each in (*args, *kwargs.values())):
-        raise not_simulated("a Triton kernel on host memory")
-    return _Absent("Triton's CompiledKernel")
+def _patch_launches(spoil: StandIn | None, jit: Any) -> None:
+    def launch(self: object, *args: Any, **kwargs: Any) -> _Absent:
+        """A Triton kernel allocates nothing, and computes nothing."""
+        __tracebackhide__ = True
+        arguments = (*args, *kwargs.values())
+        if any(getattr(each, "is_cpu", False) for each in arguments):
+            raise not_simulated("a Triton kernel on host memory")
+        if spoil:
+            spoil(arguments)
+        return _Absent("Triton's CompiledKernel")
 
-
-def _patch_launches(jit: Any) -> None:
     add_source(package_folder("triton"), Role.skipped)
-    jit.JITFunction.run = _launch
+    jit.JITFunction.run = launch
 
 
 def _patch_driver(driver: Any) -> None:
@@ -58,8 +62,9 @@ def _on_import(name: str, patch: Callable[[Any], None]) -> None:
     when_imported(name, lambda: patch(sys.modules[name]))
 
 
-def install() -> None:
+def install(card: SimulatedCard) -> None:
     """Patches each of their modules if and when it is imported."""
-    _on_import("triton.runtime.jit", _patch_launches)
+    spoil = card.function("torch", "triton", None)
+    _on_import("triton.runtime.jit", functools.partial(_patch_launches, spoil))
     _on_import("triton.backends.nvidia.driver", _patch_driver)
     _on_import("torch._inductor.scheduler", _patch_inductor)

@@ -1,22 +1,22 @@
-"""What PyTorch's reads of a tensor yield. Most are unknown, since its kernels compute nothing.
+"""What PyTorch's reads of unknown values yield.
 
 Some have an answer that is known, is given by the test, or steers no allocation.
 """
 
-import re
+import ctypes
 import struct
 import sys
-import threading
+import traceback
+from collections.abc import Callable
 from typing import final
 
 from pytest_devmem import _native
+from pytest_devmem.card import doubts
 from pytest_devmem.card.memory import ByteRange
-from pytest_devmem.card.reads import reading_frame, take_assumed, variables_of
+from pytest_devmem.card.reads import take_assumed
 from pytest_devmem.card.values import Values
 from pytest_devmem.measure import scope
-from pytest_devmem.measure.scope import Scope
-from pytest_devmem.measure.sites import array_type, here, location, users_line
-from pytest_devmem.model.caveats import Doubt
+from pytest_devmem.measure.sites import array_type, here
 from pytest_devmem.model.locations import ArrayType
 
 _ZEROS, _TRUE = b"", b"\1"  # An answer is padded with zeros to the size of the read.
@@ -30,7 +30,8 @@ _CHECKS_OF_TRUTH = """
 _PASSED_ON = """
     at6native4lstmE at6native3gruE at6native8rnn_tanhE at6native8rnn_reluE
     at6native8ctc_lossERKNS_6TensorES3_N3c108ArrayRef""".split()
-_CONSECUTIVE = re.compile(r"\w+ = torch\.arange\([^,]+, device=[\w.]+\)( \+ \w+|\.unsqueeze\(0\))?")
+# What these read is the size of their result, so a zero would make it too small.
+_SIZED_BY_VALUES = "nonzero_cuda unique repeat_interleave bincount one_hot".split()
 _FORMATS = {
     "bool": "?",
     "uint8": "B",
@@ -43,43 +44,60 @@ _FORMATS = {
     "float32": "f",
     "float64": "d",
 }
-# How often one line may branch on a zero. Text generation waits for a tensor to become true, and
-# each round of its loop is a model's forward pass.
+# How often one line may branch on a zero. A loop that waits for a tensor to become true may run a
+# model's forward pass in each round.
 _MOST_BRANCHES = 200
 
 
 @final
 class TensorReader:
-    """The `Reader` of PyTorch's copies. It tells a read's purpose from its C++ callers."""
+    """The `Reader` of PyTorch's copies. It tells a read's purpose from its C++ callers.
 
-    def __init__(self, values: Values) -> None:
-        self._values = values
+    `of_op` is the emulator's. It may answer a read by an op that is still under way.
+    """
+
+    def __init__(
+        self, values: Values, of_op: Callable[[ByteRange], bytes | None] = lambda read: None
+    ) -> None:
+        self._values, self._of_op = values, of_op
 
     def answer(self, read: ByteRange) -> bytes:
-        """A known or an assumed answer, or else zeros."""
+        """A known or an assumed answer, or else a made-up one."""
         __tracebackhide__ = True
-        callers = _native.native_callers()
+        callers, current = _native.native_callers(), scope.current()
         if (known := _known_answer(callers, *read)) is not None:
             return known
-        _stop_backward(scope.current())
-        patience = _MOST_BRANCHES if "is_nonzero" in callers else None
-        self._values.read_unknown(read.address, patience=patience)
-        return _ZEROS
+        if (known := self._of_op(read)) is not None:
+            return known
+        made_up = self._values.holds_placeholders(read) and not _native.op_has_launched()
+        if any(name in callers for name in _SIZED_BY_VALUES):
+            doubts.withdraw_trust("they decide a size")
+        elif current.trusted and not made_up and _generates_text():
+            doubts.withdraw_trust("they decide when generate() ends")
+        waits = "is_nonzero" in callers and not made_up
+        self._values.read_unknown(read.address, patience=_MOST_BRANCHES if waits else None)
+        return ctypes.string_at(*read) if made_up else _ZEROS
 
     def received(self, written: ByteRange) -> None:
-        """No engine computes a tensor's values, so there is nothing to keep in step."""
+        """A computed value needs no answer, so one that `assume_values` has for it is spent.
+
+        If that differs from the value, there is no telling which reads the rest belong to.
+        """
+        if answers := scope.current().assumed:
+            callers, data = _native.native_callers(), ctypes.string_at(*written)
+            if "_local_scalar_dense" in callers or "nonzero" in callers:
+                spellings = (
+                    _encode(layout, answers[0], written.size) for layout in _FORMATS.values()
+                )
+                del answers[: 1 if data in spellings else None]
 
 
-def _stop_backward(current: Scope) -> None:
-    """Autograd's thread runs none of the user's lines, so the one that waits for it is named."""
-    __tracebackhide__ = True
-    in_backward = sys.modules["torch._C"]._current_graph_task_id() != -1
-    if not in_backward or threading.get_ident() == current.thread:
-        return
-    waiting = sys._current_frames().get(current.thread)
-    if waiting and waiting.f_code.co_name == "_engine_run_backward":
-        place = users_line() or users_line(waiting) or (here(), 0)
-        current.meet(Doubt("device values were read by backward", *place))
+def _generates_text() -> bool:
+    """Whether the read is one by which transformers' `generate` steers its loop."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    modules = (str(frame.f_globals.get("__name__")) for frame in frames)
+    reader = next((name for name in modules if not name.startswith("pytest_devmem.")), "")
+    return reader.startswith("transformers.generation.")
 
 
 def _known_answer(callers: str, source: int, size: int) -> bytes | None:
@@ -94,27 +112,7 @@ def _known_answer(callers: str, source: int, size: int) -> bytes | None:
         return _ZEROS if of_zeros else _TRUE
     if any(name in callers for name in _PASSED_ON):
         return _ZEROS
-    if size == 1 and _asks_about_consecutive_positions():
-        return _TRUE
     return _assumed(callers, source, size) if scope.current().assumed else None
-
-
-def _asks_about_consecutive_positions() -> bool:
-    """With no cache, as under checkpointing, transformers asks if each row is a single sequence.
-
-    It is, if the model has numbered the positions itself and nothing has changed them since.
-    """
-    frame = reading_frame()
-    if not frame or frame.f_code.co_name != "find_packed_sequence_indices":
-        return False
-    reading = here().text
-    positions = variables_of(frame).get("position_ids")
-    if positions is None or "[:, -1] == 0).all()" not in reading:
-        return False
-    made = location(_native.gpu_site_at(positions.data_ptr()))
-    unchanged = positions.is_inference() or not positions._version
-    by_the_model = "/transformers/models/" in made.file
-    return bool(by_the_model and unchanged and _CONSECUTIVE.fullmatch(made.text.strip()))
 
 
 def _assumed(callers: str, source: int, size: int) -> bytes | None:
@@ -127,11 +125,11 @@ def _assumed(callers: str, source: int, size: int) -> bytes | None:
     if array is None or array.itemsize != size or array.dtype not in _FORMATS:
         return None
     layout = _FORMATS[array.dtype]
+    return take_assumed(array.dtype, lambda value: _encode(layout, value, size))
 
-    def encode(value: object) -> bytes | None:
-        try:
-            return struct.pack(layout, value)[-size:]
-        except (struct.error, OverflowError):
-            return None
 
-    return take_assumed(array.dtype, encode)
+def _encode(layout: str, value: object, size: int) -> bytes | None:
+    try:
+        return struct.pack(layout, value)[-size:]
+    except (struct.error, OverflowError):
+        return None

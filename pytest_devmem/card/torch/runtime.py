@@ -4,7 +4,9 @@ The calls that need the card's state, and cannot wait for the GIL, are in `_nati
 """
 
 import ctypes
+import functools
 import struct
+from collections.abc import Callable
 from typing import final
 
 from pytest_devmem.card.simulated import SimulatedCard
@@ -33,15 +35,22 @@ class _Runtime:
     """Each public method stands in for the C function of that name."""
 
     def __init__(self, card: SimulatedCard) -> None:
-        self._card, self._reader = card, TensorReader(card.values)
+        self._card, reader = card, TensorReader(card.values)
+        dry = functools.partial(card.copies.copy, reader=reader)
+        self._copy: Callable[..., int] = card.function("torch", "copy", dry) or dry
 
     def cudaMemcpy(self, target: int, source: int, size: int) -> int:
         __tracebackhide__ = True
-        return self._card.copies.copy(target, source, size, 0, self._reader)
+        return self._copy(target, source, size, 0)
 
     def cudaMemcpyAsync(self, target: int, source: int, size: int, kind: Int, stream: int) -> int:
         __tracebackhide__ = True
-        return self._card.copies.copy(target, source, size, stream, self._reader)
+        return self._copy(target, source, size, stream)
+
+    def cudaMemcpyPeerAsync(
+        self, target: int, to_gpu: Int, source: int, from_gpu: Int, size: int, stream: int
+    ) -> int:
+        return self._copy(target, source, size, stream)
 
     def cudaStreamEndCapture(self, stream: int, graph: int) -> int:
         status, handle = self._card.end_capture(stream)

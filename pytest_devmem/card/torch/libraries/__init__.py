@@ -4,6 +4,7 @@ import ctypes
 import struct
 from functools import partial
 
+from pytest_devmem import _native
 from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.card.torch.calls import Calls, set_int, set_word
 from pytest_devmem.card.torch.libraries import cudnn_backend, cudnn_layers
@@ -53,12 +54,18 @@ _ZERO = struct.pack("i", 0)
 def _install_cublas(calls: Calls) -> None:
     """PyTorch chooses the workspaces of cuBLAS and cuBLASLt, so none is modelled."""
     calls.keep("cublasLtGetVersion cublasGetStatus* cublasLtGetStatus*")
-    calls.succeed(f"{_PRODUCTS} {_BLAS_SETTINGS}")
+    calls.launches(_PRODUCTS)
+    calls.succeed(_BLAS_SETTINGS)
     calls.makes_handle(_BLAS_HANDLES)
     calls.writes("cublasGetMathMode cublasGetPointerMode_v2", 1, _ZERO)
     calls.writes("cublasLtMatmulAlgoGetHeuristic", 9, struct.pack("i", 1))  # One was found.
     for names, index in _BATCHED.items():
-        calls.writes(names, index, _ZERO)
+        calls.serve(names, size_query("_ " * index + "info", _launch_batch))
+
+
+def _launch_batch(info: int) -> None:
+    set_int(info, 0)
+    _native.note_launch()
 
 
 def _make_plan(
@@ -74,7 +81,8 @@ def _install_cufft(calls: Calls) -> None:
     arguments = "_ rank shape _ _ _ source _ _ _ target batch size kind"
     narrow = ("rank", "source", "target", "kind")
     calls.serve("cufftXtMakePlanMany", size_query(arguments, _make_plan, narrow))
-    calls.succeed("cufftDestroy cufftSetAutoAllocation cufftSetStream cufftSetWorkArea cufftXtExec")
+    calls.succeed("cufftDestroy cufftSetAutoAllocation cufftSetStream cufftSetWorkArea")
+    calls.launches("cufftXtExec")
 
 
 _WITHOUT_WORKSPACE = "cusolverDn?getrs cusolverDn?potrs cusolverDn?potr[fs]Batched"
@@ -94,13 +102,14 @@ def _answer(query: Query, size: int, host_size: int | None = None, **values: int
 def _install_cusolver(calls: Calls) -> None:
     """The dense routines leave their results and their status on the device."""
     calls.makes_handle("cusolverDnCreate cusolverDnCreateParams cusolverDnCreate*Info")
-    calls.succeed(f"{_WITHOUT_WORKSPACE} {_SOLVER_SETTINGS}")
+    calls.launches(_WITHOUT_WORKSPACE)
+    calls.succeed(_SOLVER_SETTINGS)
     for query in queries():
         if query.routine in ("gesv", "gels"):  # These give a count of iterations to the host.
             continue
         narrow = Problem._fields if query.letter else ("kind",)
         stand_in = size_query(f"_ {query.arguments}", partial(_answer, query), narrow)
-        calls.succeed(f"cusolverDn{query.name}")
+        calls.launches(f"cusolverDn{query.name}")
         calls.serve(f"cusolverDn{query.name}_bufferSize", stand_in)
 
 
@@ -125,7 +134,8 @@ _SIZE_QUERIES = {
 def _install_cusparse(calls: Calls) -> None:
     """A call that counts the entries of a sparse result has no stand-in, as it needs values."""
     calls.makes_handle(_SPARSE_HANDLES)
-    calls.succeed(f"{_SPARSE_KERNELS} {_SPARSE_SETTINGS}")
+    calls.launches(_SPARSE_KERNELS)
+    calls.succeed(_SPARSE_SETTINGS)
     for names, index in _SIZE_QUERIES.items():
         calls.serve(names, size_query("_ " * index + "size", _write_size))
 
@@ -141,4 +151,4 @@ _MAGMA_BATCHED = "magma_?getrf_batched magma_?getrf_nopiv_batched magma_?[gp][eo
 def _install_magma(calls: Calls) -> None:
     """MAGMA is linked into PyTorch. Most of its routines work partly on the host, on values."""
     calls.leave_unsimulated("magma_?*_gpu magma_?*_batched magma_?geev")
-    calls.succeed(_MAGMA_BATCHED)
+    calls.launches(_MAGMA_BATCHED)

@@ -9,6 +9,7 @@ import itertools
 import threading
 from typing import final
 
+from pytest_devmem import _native
 from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.card.torch.calls import Calls, Int, set_int, set_word
@@ -71,6 +72,7 @@ class _Backend:
         # Only `cudnn.benchmark` runs a plan twice on one pack of pointers: to warm up, and timed.
         pack = self._descriptors[pointers]
         self._thread.timing_a_plan, pack.executed = pack.executed == plan, plan
+        _native.note_launch()
 
     def cudaEventElapsedTime(self, milliseconds: int, start: int, end: int) -> int:
         """All plans take the same time, so the benchmark keeps the first, as the heuristics do."""

@@ -213,7 +213,8 @@ def install(calls: Calls, card: Card) -> None:
     """Adds the rules for these layers."""
     calls.makes_handle(" ".join(f"cudnnCreate{name}Descriptor" for name in _DESCRIPTORS))
     calls.serve_methods(_Layers())
-    calls.succeed(f"{_KERNELS} {_SETTINGS}")
+    calls.launches(_KERNELS)
+    calls.succeed(_SETTINGS)
     calls.writes("cudnnDropoutGetStatesSize", 1, struct.pack("Q", cudnn.dropout_states(card)))
     # Only a batch norm that is fused with an activation keeps anything for the backward pass.
     calls.writes("cudnnGetBatchNormalizationTrainingExReserveSpaceSize", 5, bytes(8))

@@ -1,0 +1,104 @@
+"""The three fused kernels of attention: flash, memory-efficient and cuDNN's.
+
+Each leaves the seed of its dropout in its first Philox result, for its backward pass. Their sums of
+exponentials stay unknown, since the backward passes here start again from the inputs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from pytest_devmem.compute.torch.stand_ins.table import dropout_mask, gradients, stands_in
+
+_UNREAD = "out logsumexp cum_seq_q cum_seq_k philox_offset"
+Draw = Callable[[], Any]
+
+
+class _Attention(NamedTuple):
+    rate: float
+    causal: bool
+    scale: float | None
+    seed: int
+    ends_align: bool = False  # Flash attention lines the last query up with the last key.
+
+    def __call__(self, query: Any, key: Any, value: Any, bias: Any = None) -> list[Any]:
+        groups = query.shape[1] // key.shape[1]
+        if groups > 1:
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        rows, columns = query.shape[2], key.shape[2]
+        shift = columns - rows if self.ends_align else 0
+        causal = self.causal and not (self.rate or shift) and bias is None
+        if self.causal and not causal:
+            hidden = query.new_full((rows, columns), -torch.inf).triu(1 + shift)
+            bias = hidden if bias is None else bias + hidden
+        if not self.rate:
+            attend = functional.scaled_dot_product_attention
+            return [attend(query, key, value, bias, is_causal=causal, scale=self.scale)]
+        scores = query @ key.mT * (query.shape[3] ** -0.5 if self.scale is None else self.scale)
+        weights = torch.ops.aten._safe_softmax(scores if bias is None else scores + bias, -1)
+        return [weights * dropout_mask(weights.shape, self.rate, self.seed) @ value]
+
+
+def _seed(rate: float, draw: Draw) -> int:
+    return draw().initial_seed() >> 1 if rate else 0
+
+
+def _stored(seed: int, shape: Sequence[int] = ()) -> Any:
+    return torch.full(shape, seed, dtype=torch.int64, device="cpu")
+
+
+def _loaded(rate: float, seed: Any) -> int:
+    return int(seed.flatten()[0].item()) if rate else 0
+
+
+@stands_in("_scaled_dot_product_flash_attention")
+def _flash(*arguments: Any, scale: float | None = None, draw: Draw) -> Any:
+    rate, causal = _options(arguments[3:])
+    seed = _seed(rate, draw)
+    (output,) = _Attention(rate, causal, scale, seed, ends_align=True)(*arguments[:3])
+    return output, None, ..., ..., ..., ..., _stored(seed, [2]), ..., None
+
+
+def _options(given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The rate of dropout and `is_causal`. PyTorch leaves out those that have their defaults."""
+    return (*given, *(0.0, False)[len(given) :])[:2]
+
+
+@stands_in("_scaled_dot_product_flash_attention_backward", ignored=_UNREAD)
+def _flash_backward(grad: Any, *arguments: Any, scale: float | None = None) -> Any:
+    rate, causal, seed, _ = arguments[-4:]
+    attention = _Attention(rate, causal, scale, _loaded(rate, seed), ends_align=True)
+    return gradients(attention, arguments[:3], [grad])
+
+
+@stands_in("_scaled_dot_product_efficient_attention")
+def _efficient(*arguments: Any, scale: float | None = None, draw: Draw) -> Any:
+    rate, causal = _options(arguments[5:])
+    seed = _seed(rate, draw)
+    (output,) = _Attention(rate, causal, scale, seed)(*arguments[:4])
+    return output, None, _stored(seed), ...
+
+
+@stands_in("_scaled_dot_product_efficient_attention_backward", ignored=_UNREAD)
+def _efficient_backward(grad: Any, *arguments: Any, scale: float | None = None, **_: Any) -> Any:
+    *inputs, bias = arguments[:4]
+    seed, _unread, rate, wanted, causal = (*arguments[6:], False)[:5]
+    attention = _Attention(rate, causal, scale, _loaded(rate, seed))
+    if wanted[3]:
+        return gradients(attention, [*inputs, bias], [grad])
+    return *gradients(lambda *leaves: attention(*leaves, bias), inputs, [grad]), None
+
+
+@stands_in("_scaled_dot_product_cudnn_attention")
+def _cudnn(*arguments: Any, scale: float | None = None, draw: Draw) -> Any:
+    output, _, seed, _ = _efficient(*arguments, scale=scale, draw=draw)
+    return output, None, ..., ..., ..., ..., seed, ..., None
+
+
+@stands_in("_scaled_dot_product_cudnn_attention_backward", ignored=_UNREAD)
+def _cudnn_backward(grad: Any, *arguments: Any, scale: float | None = None, **_: Any) -> Any:
+    seed, bias, (rate, causal) = arguments[5], arguments[7], arguments[-2:]
+    attention = _Attention(rate, causal, scale, _loaded(rate, seed))
+    return gradients(lambda *leaves: attention(*leaves, bias), arguments[:3], [grad])

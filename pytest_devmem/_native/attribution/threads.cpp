@@ -109,6 +109,8 @@ Thread& this_thread() {
 }
 
 bool holds_gil(const Thread& thread) {
+  // PyTorch runs its kernels without it, and the emulator's taking it must change no label.
+  if (thread.emulated_ops) return false;
   PyThreadState* state = PyThreadState_GetUnchecked();
   return state && ((thread.call.depth && state == thread.call.state) ||
                    state == PyGILState_GetThisThreadState());

@@ -40,6 +40,7 @@ struct Thread {
   Importing importing = Importing::nothing;
   bool describing = false;  // We are looking at an array ourselves, which is no op.
   bool untracked = false;   // Host arrays that are made now are our own scratch.
+  int emulated_ops = 0;     // how many of PyTorch's ops the emulator has entered
   uint32_t region = 0;
   bool in_upstream = false;  // An allocator that allocates arrays must not count twice.
   std::optional<Estimate> estimate;

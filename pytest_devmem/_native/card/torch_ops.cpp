@@ -8,12 +8,8 @@
 namespace devmem {
 namespace {
 
-// The ops that a thread is in. Once one has launched, those inside it are not entered.
-struct Ops {
-  int depth = 0;
-  bool launched = false;
-};
-thread_local Ops ops;
+// Whether the innermost op that was entered has launched. Those inside it are then not entered.
+thread_local bool launched = false;
 PyObject* on_stray_launch = nullptr;  // set once, and only on the emulator
 
 // PyTorch wraps the 2 of `x + 2` in a tensor, and unwraps that for a kernel in Python, or fails an
@@ -78,8 +74,8 @@ bool look_up(Function*& function, const char* library, const char* name) {
 }  // namespace
 
 int note_launch() {
-  if (ops.depth) {
-    ops.launched = true;
+  if (this_thread().emulated_ops) {
+    launched = true;
   } else if (on_stray_launch && !Py_IsFinalizing()) {
     const nb::gil_scoped_acquire gil;
     const nb::error_scope pending;
@@ -103,12 +99,12 @@ void bind_torch_ops(nb::module_& m) {
     return to_python_object != nullptr;
   });
   m.def("note_launch", note_launch);
-  m.def("enter_op", [] { return !ops.launched && ++ops.depth; });
+  m.def("enter_op", [] { return !launched && ++this_thread().emulated_ops; });
   m.def("leave_op", [] {
-    ops.depth--;
-    return std::exchange(ops.launched, false);
+    this_thread().emulated_ops--;
+    return std::exchange(launched, false);
   });
-  m.def("op_has_launched", [] { return ops.launched; });
+  m.def("op_has_launched", [] { return launched; });
   m.def("unwrapped_tensor", unwrapped_tensor);
 }
 

@@ -69,7 +69,7 @@ class TensorReader:
             return known
         if (known := self._of_op(read)) is not None:
             return known
-        made_up = self._values.holds_placeholders(read) and not _native.op_has_launched()
+        made_up = self._values.holds_placeholders(read)
         if any(name in callers for name in _SIZED_BY_VALUES):
             doubts.withdraw_trust("they decide a size")
         elif current.trusted and not made_up and _generates_text():

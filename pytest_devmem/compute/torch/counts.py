@@ -68,14 +68,16 @@ def _nms(boxes: Any, scores: Any, overlap: float) -> Any:
     return torch.ops.torchvision.nms(boxes.to(dtype), scores.to(dtype), overlap)
 
 
-def answer(op: Op, args: Sequence[Any], read: ByteRange, values: Values) -> bytes | None:
-    """The bytes for a read by this call of an op. None if they are not known."""
+def answer(op: Op, args: Sequence[Any], read: ByteRange, values: Values) -> bytes:
+    """The first bytes for a read by this call of an op."""
     __tracebackhide__ = True
+    if (count := _COUNTS.get(op.name)) is None:
+        doubts.withdraw_trust(f"they steer {op.name}")
+        doubts.read_unknown(f"{op.name} read values that the emulator has only when that op ends")
+        return b""
     with _native.Untracked(), cpu_kernels():
         inputs = [each.span for each in operands_in(args) if each.items]
         given = [operand_of(a) if getattr(a, "is_cuda", False) else a for a in args]
-        if (count := _COUNTS.get(op.name)) is None:
-            return None
         if is_exact := values.allows(inputs, ()):
             number = int(count.exact(*(a.on_cpu if isinstance(a, Operand) else a for a in given)))
     if is_exact:

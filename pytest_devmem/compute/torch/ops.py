@@ -19,6 +19,12 @@ _ACCUMULATES = re.compile(
     r"(add|b|badd|addb)?mm|(add)?mv|v?dot|.*(conv|norm|loss|softmax|attention|rnn|cell|pool"
     r"|upsample|grid_sampler|embedding_bag|cumsum|dist).*"
 )
+# Beside those that work item by item, these check any index that they are given. Another kernel
+# might follow a placeholder out of its memory.
+_CHECKED = re.compile(
+    r"copy_|fill_|zero_|cat|sum|mean|a?(max|min)|all|any|arg(max|min)|cumsum|topk|sort|nonzero|arange"
+    r"|index|index_select|_index_put_impl_|gather|scatter_?|masked_fill_|where|_?(log_)?softmax"
+)
 # Their schemas do not say that they update the running statistics when `training` is true.
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")
 _STATISTICS, _TRAINING = ("running_mean", "running_var"), 5
@@ -56,6 +62,7 @@ class Op:
 
         by_cpu, _, tags = torch._C._get_operation_overload(qualified, overload)
         self.is_random = torch.Tag.nondeterministic_seeded in tags
+        self.takes_placeholders = torch.Tag.pointwise in tags or bool(_CHECKED.fullmatch(self.name))
         stand_in = STAND_INS.get(self.name + (f".{overload}" if overload else ""))
         self.has_stand_in = stand_in is not None
         self.ignored = stand_in.ignored if stand_in else ()

@@ -14,7 +14,13 @@ import torch
 
 _KEYS = ("CUDA", "SparseCUDA", "SparseCsrCUDA", "NestedTensorCUDA", "QuantizedCUDA")
 # These have one kernel for all devices, which launches by itself or calls ops that the CPU lacks.
-_ALSO = ("aten::copy_", "aten::_convolution")
+_ALSO = (
+    "aten::copy_",
+    "aten::_convolution",
+    "aten::ldexp.Tensor",
+    "aten::ldexp.out",
+    "aten::ldexp_",
+)
 # These launch nothing: queries, and ops on a tensor's memory rather than its values.
 _LEFT_ALONE = re.compile(
     r"aten::(_?empty\w*|_?resize\w*|set_|_local_scalar_dense|record_stream|is_\w+|_fused_sdp_choice"
@@ -22,6 +28,11 @@ _LEFT_ALONE = re.compile(
 )
 # The schema of a view, or of an op that takes an object such as a process group.
 _VIEW_OR_OBJECT = re.compile(r"\) -> .*\([a-z]\)|__torch__")
+
+
+def _is_shared(name: str) -> bool:
+    """A release may instead take the op apart above autograd, which a kernel of ours would end."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeExplicitAutograd"))
 
 
 @final
@@ -58,7 +69,7 @@ class Overrides:
             warnings.simplefilter("ignore")  # PyTorch warns of the first override.
             for key in _KEYS:
                 names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
-                for name in (*names, *(_ALSO if key == "CUDA" else ())):
+                for name in (*names, *filter(_is_shared, _ALSO if key == "CUDA" else ())):
                     if name.startswith(f"{namespace}::") and self._needs_wrapping(name, key):
                         kernel = torch.library.get_kernel(name, key).call_boxed
                         library.impl(name, key, functools.partial(self._call, name, kernel), True)

@@ -23,6 +23,7 @@ _WIDER = {
 # What the CPU raises where a card's kernel would fail an assertion.
 _ASSERTION = re.compile(r"out of (range|bounds)|should be between 0 and 1|[Ii]nvalid index")
 _COUNTS = ("sum", "count_nonzero")
+_Late = list[tuple[Operand, Any]]
 
 
 def cpu_kernels() -> Any:
@@ -108,14 +109,9 @@ class Work:
 
     def detach(self) -> None:
         """Lets go of the caller's host tensors, which a graph takes by value."""
-
-        def own(value: Any) -> Any:
-            if isinstance(value, list):
-                return list(map(own, value))
-            return value.clone() if isinstance(value, torch.Tensor) else value
-
-        self._args = own(self._args)
-        self._kwargs = {name: own(value) for name, value in self._kwargs.items()}
+        self._args = _cloned(self._args)
+        self._kwargs = {name: _cloned(value) for name, value in self._kwargs.items()}
+        self._results = [(i, target) for i, target in self._results if not torch.is_tensor(target)]
 
     def run(self, values: Values) -> None:
         """Raises PyTorch's error for a failed assertion, such as on a bad index."""
@@ -176,29 +172,32 @@ class Work:
             raise kind(f"CUDA error: device-side assert triggered in {self._op.name}: {message}")
         raise NoValue(f"{self._op.name} failed on the CPU: {message}")
 
+    def _argument(self, value: Any, wide: bool, late: _Late, is_out: bool = False) -> Any:
+        """What the CPU's kernel is given. `late` gets each copy that must be stored afterwards."""
+        if isinstance(value, Operand):
+            dtype = _WIDER.get(value.dtype, value.dtype) if wide else value.dtype
+            if is_out:  # The CPU's kernel may give it other strides.
+                tensor = torch.empty(value.shape, dtype=dtype, device="cpu")
+            elif dtype is value.dtype:
+                return value.on_cpu
+            else:
+                tensor = value.on_cpu.to(dtype)
+            if is_out or value in self._updated:
+                late.append((value, tensor))
+            return tensor
+        if isinstance(value, Sparse):
+            return value.with_parts(*self._argument(value.parts, wide, late))
+        if isinstance(value, list):
+            return [self._argument(each, wide, late, is_out) for each in value]
+        return _WIDER.get(value, value) if wide and isinstance(value, torch.dtype) else value
+
     def _call(self, *, wide: bool) -> list[Operand]:
-        op, late = self._op, list[tuple[Operand, Any]]()
-
-        def argument(value: Any, is_out: bool = False) -> Any:
-            if isinstance(value, Operand):
-                dtype = _WIDER.get(value.dtype, value.dtype) if wide else value.dtype
-                if is_out:  # The CPU's kernel may give it other strides.
-                    tensor = torch.empty(value.shape, dtype=dtype, device="cpu")
-                elif dtype is value.dtype:
-                    return value.on_cpu
-                else:
-                    tensor = value.on_cpu.to(dtype)
-                if is_out or value in self._updated:
-                    late.append((value, tensor))
-                return tensor
-            if isinstance(value, Sparse):
-                return value.with_parts(*map(argument, value.parts))
-            if isinstance(value, list):
-                return [argument(each, is_out) for each in value]
-            return _WIDER.get(value, value) if wide and isinstance(value, torch.dtype) else value
-
-        args = list(map(argument, self._args))
-        kwargs = {name: argument(value, name in op.outs) for name, value in self._kwargs.items()}
+        op, late = self._op, _Late()
+        args = [self._argument(value, wide, late) for value in self._args]
+        kwargs = {
+            name: self._argument(value, wide, late, name in op.outs)
+            for name, value in self._kwargs.items()
+        }
         if self._draw and op.has_stand_in:
             kwargs["draw"] = self._draw
         elif self._draw and op.names.index("generator") < len(args):
@@ -245,8 +244,8 @@ class Work:
         return self._op.name in _COUNTS and self.reads[0].dtype is torch.bool
 
     def _compute_placeholders(self) -> bool:
-        """False if they have to be invented. An unknown token is none of those that end a text."""
-        if self._blocked or not self._op.on_cpu or self._op.name == "isin" or self._counts_a_mask():
+        """False if they have to be invented."""
+        if self._blocked or not self._op.takes_placeholders or self._counts_a_mask():
             return False
         with self._selecting_everything():
             try:
@@ -270,8 +269,15 @@ class Work:
             self._args = args
 
     def _invent(self, operands: list[Operand]) -> None:
+        """Zeros, so that `isin` finds no token that ends a text. But a mask selects everything."""
         for each in operands:
             each.on_cpu.fill_(self.reads[0].items // each.items if self._counts_a_mask() else 0)
+
+
+def _cloned(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_cloned, value))
+    return value.clone() if isinstance(value, torch.Tensor) else value
 
 
 def _store(target: Any, tensor: Any, missed: list[Operand]) -> None:

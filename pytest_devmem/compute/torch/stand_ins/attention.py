@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn import functional
 
 from pytest_devmem.compute.torch.stand_ins.table import dropout_mask, gradients, stands_in
 
 _UNREAD = "out logsumexp cum_seq_q cum_seq_k philox_offset"
+_FUSED = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 Draw = Callable[[], Any]
 
 
@@ -29,16 +29,18 @@ class _Attention(NamedTuple):
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         rows, columns = query.shape[2], key.shape[2]
         shift = columns - rows if self.ends_align else 0
-        causal = self.causal and not (self.rate or shift) and bias is None
-        if self.causal and not causal:
-            hidden = query.new_full((rows, columns), -torch.inf).triu(1 + shift)
-            bias = hidden if bias is None else bias + hidden
-        if not self.rate:
-            attend = functional.scaled_dot_product_attention
-            return [attend(query, key, value, bias, is_causal=causal, scale=self.scale)]
+        # The public function would obey the test's choice of backends.
+        is_fused = not (self.rate or (self.causal and shift)) and query.shape[3] == value.shape[3]
+        if is_fused and not (bias is not None and bias.requires_grad):
+            inputs = (each.contiguous() for each in (query, key, value))
+            return [_FUSED(*inputs, 0.0, self.causal, attn_mask=bias, scale=self.scale)[0]]
         scores = query @ key.mT * (query.shape[3] ** -0.5 if self.scale is None else self.scale)
+        if self.causal:
+            scores = scores + query.new_full((rows, columns), -torch.inf).triu(1 + shift)
         weights = torch.ops.aten._safe_softmax(scores if bias is None else scores + bias, -1)
-        return [weights * dropout_mask(weights.shape, self.rate, self.seed) @ value]
+        if self.rate:
+            weights = weights * dropout_mask(weights.shape, self.rate, self.seed)
+        return [weights @ value]
 
 
 def _seed(rate: float, draw: Draw) -> int:

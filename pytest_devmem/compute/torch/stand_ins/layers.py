@@ -99,11 +99,11 @@ def _embedding_bag(weight: Any, indices: Any, offsets: Any, *rest: Any) -> Any:
     return output, bags, sizes, largest if rest[1:2] == (_MAX,) else ...
 
 
-@stands_in("mm.dtype bmm.dtype")
-def _product(left: Any, right: Any, dtype: Any) -> Any:
-    return left @ right
+@stands_in("mm.dtype bmm.dtype mm.dtype_out bmm.dtype_out")
+def _product(left: Any, right: Any, dtype: Any, out: Any = None) -> Any:
+    return torch.matmul(left, right, out=out)
 
 
-@stands_in("addmm.dtype baddbmm.dtype")
-def _added_product(added: Any, left: Any, right: Any, dtype: Any, **factors: Any) -> Any:
-    return (torch.addmm if left.dim() == 2 else torch.baddbmm)(added, left, right, **factors)
+@stands_in("addmm.dtype baddbmm.dtype addmm.dtype_out baddbmm.dtype_out")
+def _added_product(added: Any, left: Any, right: Any, dtype: Any, **options: Any) -> Any:
+    return (torch.addmm if left.dim() == 2 else torch.baddbmm)(added, left, right, **options)

@@ -4,7 +4,7 @@ import statistics
 from pathlib import Path
 
 from features import results
-from harness import costs, execute, row, write
+from harness import costs, execute, pytest, ratio, row, write
 
 EXAMPLE = str(Path(__file__).parent.parent / "examples" / "test_training.py")
 
@@ -77,3 +77,58 @@ def torch_sizing():
     row("the same: resident memory", ours.resident / 1e9, 1.5, " GB", beside)
     seconds = execute(["-m", "pytest", "-pdevmem", f"{EXAMPLE}::test_step"]).seconds
     row("PyTorch: sizing a step of over 40 GiB, the whole run", seconds, 10, " s")
+
+
+# The same work on the emulator and on the CPU. Imports and a first round are left out.
+VALUES = """
+    import sys, time
+    device, work = sys.argv[1:]
+    from pytest_devmem import Devmem
+    from pytest_devmem.compute.start import start_emulation
+    if device == "cuda":
+        start_emulation()
+    import torch, torchvision
+
+    model, images = torchvision.models.resnet18().to(device), torch.randn(8, 3, 128, 128).to(device)
+    optimiser, x = torch.optim.SGD(model.parameters(), 0.01), torch.ones(4, device=device)
+    def step():
+        model(images).square().mean().backward()
+        optimiser.step(), optimiser.zero_grad()
+    def adds():
+        for _ in range(20_000):
+            x + x
+
+    with Devmem().measure():
+        globals()[work]()
+        start = time.process_time()
+        for _ in range(10):
+            globals()[work]()
+        print("RESULT", time.process_time() - start)
+"""
+LLAMA = """
+    import time, pytest, torch
+    from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+    @pytest.mark.max_peak("80 GiB")
+    def test_two_steps():
+        start = time.process_time()
+        with torch.device("cuda"):
+            model = AutoModelForCausalLM.from_config(LlamaConfig(), dtype=torch.bfloat16)
+        optimiser, words = torch.optim.AdamW(model.parameters()), torch.ones(2, 1024).long().cuda()
+        mask = (torch.arange(1024) < torch.tensor([[1024], [700]])).long().cuda()
+        for _ in range(2):
+            model(words, mask, labels=words).loss.backward()
+            optimiser.step(), optimiser.zero_grad()
+        print("RESULT", time.process_time() - start)
+"""
+
+
+def torch_values():
+    script = write("values.py", VALUES)
+    for name, work, target in (("a ResNet-18 step", "step", 1.5), ("a tiny add", "adds", 6)):
+        found = ratio([script, "cpu", work], [script, "cuda", work], 3)
+        row(f"PyTorch on the emulator: {name}, against the CPU", found, target)
+    run = execute(pytest(write("test_llama.py", LLAMA), "-s", "-pdevmem", "--devmem-emulate"))
+    beside = f"with imports {run.cpu_seconds:.1f} s"
+    row("building a 7B Llama, and two steps with a padded mask", run.results[0], 10, " s", beside)
+    row("the same: resident memory", run.resident / 1e9, 2.5, " GB")

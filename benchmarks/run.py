@@ -19,7 +19,7 @@ BENCHMARKS = [
     *(overhead.flat, overhead.bfc, overhead.many_tests, overhead.baselines),
     *(reports.page, reports.real_page),
     *(features.dry_run, features.profiler, features.analysis),
-    *(pytorch.torch_overhead, pytorch.torch_sizing),
+    *(pytorch.torch_overhead, pytorch.torch_sizing, pytorch.torch_values),
     *(emulation.speed, emulation.compilation, emulation.memory),
 ]
 

@@ -11,7 +11,7 @@ import bisect
 import ctypes
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, final
 
 from pytest_devmem import _native
@@ -41,6 +41,7 @@ class _Unknown(NamedTuple):
     parts: list[range]
     why: str = ""  # if it is not the limit
     placeholders: bool = False  # Each part holds made-up values that agree with each other.
+    fill: Callable[[], object] | None = None  # writes the real values of its one part, on demand
 
 
 _NONE_UNKNOWN = _Unknown([], placeholders=True)
@@ -63,7 +64,7 @@ class Values:
         self._uploads: dict[int, _Upload] = {}  # by the block's address, oldest first
         self._upload_starts: list[int] = []  # the same addresses, in order
         self._guess: tuple[weakref.ref[scope.Scope], int] | None = None  # the latest, and its site
-        self._next_sweep = _FEWEST_BEFORE_A_SWEEP
+        self._next_sweep, self._swept_in = _FEWEST_BEFORE_A_SWEEP, weakref.ref(scope.root())
         self._lock = threading.RLock()
 
     @property
@@ -73,7 +74,11 @@ class Values:
 
     def is_unrestricted(self) -> bool:
         """True if only its size can keep work from being computed now."""
-        return not self._unknown and scope.current().computes and not self._guessed_here()
+        current = scope.current()
+        if self._unknown and self._swept_in() is not current:  # An earlier test left these.
+            self._swept_in = weakref.ref(current)
+            self._sweep()
+        return not self._unknown and current.computes and not self._guessed_here()
 
     def _owner(self, address: int) -> _Owner | None:
         if block := _native.gpu_block_at(address):
@@ -103,7 +108,17 @@ class Values:
 
     def readable(self, span: ByteRange) -> bool:
         """Whether a span is within the limit, and its memory holds all of its real values."""
-        return self.limits.may_hold(span) and self.usable(span) and not self._unknown_in(span).parts
+        return self.limits.may_hold(span) and self.usable(span) and not self._filled(span).parts
+
+    def _filled(self, span: ByteRange) -> _Unknown:
+        """What is unknown in a span, once any fill that was put off there has been done."""
+        if (found := self._unknown_in(span)).fill is None:
+            return found
+        with self._lock:
+            if fill := self._unknown_in(span).fill:
+                fill()
+                self.learn(ByteRange(found.parts[0].start, len(found.parts[0])))
+        return self._unknown_in(span)
 
     def holds_placeholders(self, span: ByteRange) -> bool:
         """Whether each byte of a tiny span has its real value, or a placeholder for it."""
@@ -116,13 +131,17 @@ class Values:
 
     def allows(self, reads: Sequence[ByteRange], writes: Sequence[ByteRange]) -> bool:
         """Whether work that touches these spans is computed."""
-        return (
+        allowed = (
             scope.current().computes
             and not self._guessed_here()
-            and all(map(self.readable, reads))
-            and all(map(self.usable, writes))
             and all(self.limits.may_compute(*span) for span in (*reads, *writes))
+            and all(map(self.usable, writes))
+            and all(map(self.readable, reads))
         )
+        for span in writes if allowed and self._unknown else ():
+            if _without(self._unknown_in(span).parts, span):
+                self._filled(span)  # It would be too late after a write to a part of it.
+        return allowed
 
     # What work has done, or would have done
 
@@ -159,7 +178,7 @@ class Values:
             with self._lock:
                 before = self._unknown.pop(owner, _NONE_UNKNOWN)
                 if rest := _without(before.parts, span):
-                    self._unknown[owner] = before._replace(parts=rest)
+                    self._unknown[owner] = before._replace(parts=rest, fill=None)
 
     def forget(self, span: ByteRange, why: str = "", *, placeholders: bool = False) -> None:
         """The span would have been written by work that was left out.
@@ -179,6 +198,18 @@ class Values:
                 self._unknown[owner] = _Unknown(_with(before.parts, span), why, agree)
                 if len(self._unknown) > self._next_sweep:
                     self._sweep()
+
+    def put_off(self, span: ByteRange, fill: Callable[[], object]) -> bool:
+        """Has `fill` write the span only once something needs it. False if it must be done now.
+
+        A large model's first weights would otherwise be drawn in full, and then never used.
+        """
+        with self._lock:
+            owner = self._owner(span.address)
+            if not owner or _without(self._unknown.get(owner, _NONE_UNKNOWN).parts, span):
+                return False
+            self._unknown[owner] = _Unknown(_with([], span), fill=fill)
+            return True
 
     def lend(self, address: int) -> None:
         """PyTorch's kernels can now write the block at this address. A dry run sees none."""

@@ -50,6 +50,8 @@ class MappedMemory(Memory):
         # The margins make a wild index fault, where it would otherwise reach the host's data.
         self._usable = range(start + size // 4, start + size // 2)
         self.for_torch = range(self._usable.stop, start + size - size // 4)
+        # A tensor is mostly written whole, and large pages make that quicker.
+        _libc.madvise(self.for_torch.start, len(self.for_torch), mmap.MADV_HUGEPAGE)
         shared.back_with(self.for_torch.start, self.for_torch.stop)
         self._sizes: collections.Counter[int] = collections.Counter()
 

@@ -22,7 +22,7 @@ from pytest_devmem.compute.torch import counts
 from pytest_devmem.compute.torch.operands import operands_in
 from pytest_devmem.compute.torch.ops import Op
 from pytest_devmem.compute.torch.overrides import Overrides
-from pytest_devmem.compute.torch.work import Work, cpu_kernels
+from pytest_devmem.compute.torch.work import Work, cpu_kernels, scratch_work
 from pytest_devmem.errors import Unsupported
 
 # These are computed even if they have launched nothing themselves.
@@ -119,7 +119,7 @@ class Kernels:
 
     def _replay(self, work: Work) -> None:
         __tracebackhide__ = True
-        with _native.Untracked(), torch._C.DisableTorchFunction(), cpu_kernels():
+        with scratch_work():
             work.run(self._values)
 
     def _graph(self) -> list[Callable[[], object]] | None:
@@ -132,11 +132,12 @@ class Kernels:
             for call in calls:
                 call.undo.append(functools.partial(graph.__delitem__, slice(len(graph), None)))
             return
-        for span in spans:
+        calls = [call for call in calls if call.op.may_change_inputs]
+        for span in spans if calls else ():
             block = _native.gpu_block_at(span.address)
             older = [call for call in calls if not block or block.serial < call.first_serial]
             if older and span.size and values.memory.on_device(span.address):
-                data = ctypes.string_at(*span) if values.readable(span) else None
+                data = ctypes.string_at(*span) if values.allows([span], ()) else None
                 for call in older:
                     call.undo.append(functools.partial(self._restore, span, data))
 
@@ -171,7 +172,7 @@ class Kernels:
             _native.note_launch()
             return
         values, why = self._values, "Triton's kernels are not computed"
-        with _native.Untracked(), torch._C.DisableTorchFunction():
+        with scratch_work():
             # A tensor descriptor has its tensor as `base`.
             operands = list(operands_in([getattr(each, "base", each) for each in arguments]))
         pointers = [each for each in arguments if type(each) is int and values.block(each).size]

@@ -56,6 +56,8 @@ class Op:
         self._written = {each.name for each in arguments if each.is_write}
         self.outs = {each.name for each in arguments if each.is_out}
         self.overwritten = self.outs | ({"self"} if _OVERWRITES.fullmatch(self.name) else set())
+        self.may_change_inputs = bool(self.outs or self._written - self.overwritten)
+        self.may_change_inputs |= self.name in _BATCH_NORMS
         self.fresh = [i for i, each in enumerate(schema.returns) if each.alias_info is None]
         self.result_count = len(schema.returns)
         self.widens = bool(_ACCUMULATES.fullmatch(self.name))

@@ -7,6 +7,8 @@ from typing import Any, final
 
 import torch
 
+from pytest_devmem import _native
+from pytest_devmem.card.limits import SMALL_TENSOR
 from pytest_devmem.card.values import LARGEST_PLACEHOLDER, Values
 from pytest_devmem.compute.torch.operands import Operand, Sparse, is_plain, operand_of, operands_in
 from pytest_devmem.compute.torch.ops import Op
@@ -23,12 +25,20 @@ _WIDER = {
 # What the CPU raises where a card's kernel would fail an assertion.
 _ASSERTION = re.compile(r"out of (range|bounds)|should be between 0 and 1|[Ii]nvalid index")
 _COUNTS = ("sum", "count_nonzero")
+_FILLS = ("fill_", "zero_", "uniform_", "normal_")
 _Late = list[tuple[Operand, Any]]
 
 
 def cpu_kernels() -> Any:
     """A `with` block in which an op goes straight to the CPU's kernel, whatever modes are on."""
     return torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED)
+
+
+@contextmanager
+def scratch_work() -> Iterator[None]:
+    """As `cpu_kernels`, for code that runs outside any op. Nothing in it is charged to a test."""
+    with _native.Untracked(), torch._C.DisableTorchFunction(), cpu_kernels():
+        yield
 
 
 class NoValue(Exception):
@@ -118,6 +128,10 @@ class Work:
         __tracebackhide__ = True
         why = self._blocked if self._op.on_cpu else f"{self._op.name} has no form for the CPU"
         if not why and self._is_allowed(values):
+            if self._is_a_large_fill():
+                self.detach()
+                if values.put_off(self.writes[0].span, self._fill):
+                    return
             try:
                 missed = self._compute()
             except NoValue as error:
@@ -129,6 +143,15 @@ class Work:
                 self._record(values, missed)
                 return
         self._leave_out(values, why)
+
+    def _is_a_large_fill(self) -> bool:
+        if self.reads or len(self.writes) != 1 or self._op.name not in _FILLS:
+            return False
+        return self.writes[0].is_dense and self.writes[0].size > SMALL_TENSOR
+
+    def _fill(self) -> None:
+        with scratch_work():
+            self._compute()
 
     def _is_allowed(self, values: Values) -> bool:
         operands, limits = self.reads + self.writes, values.limits

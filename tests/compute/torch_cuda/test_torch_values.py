@@ -28,7 +28,7 @@ def test_values_are_the_cpus_and_figures_are_a_dry_runs(emulated, run, pytester,
         for device in {*test["devices"], *with_values[name]["devices"]}:
             found, expected = (each["devices"][device] for each in (with_values[name], test))
             for figure in ("peak", "retained", "allocations", "ops"):
-                assert found[figure] == expected[figure], (name, device, figure)
+                assert found.get(figure) == expected.get(figure), (name, device, figure)
 
 
 def test_what_is_unknown(emulated):

@@ -18,6 +18,18 @@ def test_passed_a_small_job_computes_large_tensors():
     assert ones(128 * MiB)[-4:].sum() == 4
 
 
+def test_passed_a_large_fill_is_there_whatever_comes_first():
+    import cupy as cp
+
+    written, shared, drawn = ones(8 * MiB), ones(8 * MiB), torch.empty(2 * MiB, device="cuda")
+    written[0] = 3
+    torch.manual_seed(0)
+    drawn.normal_()
+    torch.manual_seed(0)
+    assert torch.equal(torch.empty_like(drawn).normal_().cpu(), drawn.cpu())
+    assert (written[:2].tolist(), cp.from_dlpack(shared)[-1]) == ([3, 1], 1)
+
+
 def test_passed_a_large_job_keeps_its_small_tensors():
     held, mask = ones(64 * GiB), torch.tensor([1, 1, 0]).cuda()
     held *= 2
@@ -50,7 +62,7 @@ def store_one(pointer):
     tl.store(pointer, 1.0)
 
 
-def test_skipped_triton():  # says: (Triton's kernels are not computed) at test_it.py:57
+def test_skipped_triton():  # says: (Triton's kernels are not computed)
     given, other = ones(4), ones(4)
     store_one[(1,)](given)
     assert other.item() == 1

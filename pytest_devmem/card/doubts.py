@@ -14,6 +14,7 @@ from pytest_devmem.model.caveats import Computed, Doubt
 
 # How often one line may read zeros before it counts as a loop that waits on a value.
 _PATIENCE, _TRUSTING_PATIENCE = 1_000, 200_000
+PLAIN_READS = ("other", "get", "item", "asnumpy")  # the ops of reads that the user makes
 USE_THE_EMULATOR = "; --devmem-emulate computes them"
 
 
@@ -34,7 +35,7 @@ def read_unknown(cause: str | None, *, patience: int | None = None, detail: str 
     __tracebackhide__ = True
     if cause is None:
         op = sites.op_name(_native.current_op())
-        by = "" if op in ("other", "get", "item", "asnumpy") else f" by {op}"
+        by = "" if op in PLAIN_READS else f" by {op}"
         cause = f"device values were read{by}"
     where, current = meet(cause, detail).where, scope.current()
     count = current.reads[where] = current.reads.get(where, 0) + 1

@@ -37,9 +37,11 @@ class Limits:
             return True
         if not self._goes_by_job(address):
             return size <= self.array
-        # Only the test's own blocks and its fixtures' count, so that other tests have no say.
+        # Only the test's own blocks and its fixtures' count, so that other tests have no say. One
+        # that is too large by itself, such as a filler that takes up the card, has none either.
         current = scope.current()
-        if size > _SMALL_JOB or _native.gpu_bytes_among([*current.own_blocks()]) > _SMALL_JOB:
+        held = _native.gpu_bytes_among([*current.own_blocks()], _SMALL_JOB)
+        if max(size, held) > _SMALL_JOB:
             return False
         current.large_work += size
         return not current.trusted or current.large_work <= _MOST_TRUSTED_WORK

@@ -204,3 +204,15 @@ def test_a_shared_fixture_that_reads_serves_trusted_and_other_tests(run):
         def test_skipped_after(loss): pass  # says: device values were read
     """
     run(source, cupy=True).assert_named_outcomes()
+
+
+def test_with_trust_a_mask_selects_everything(run):
+    source = """
+        pytestmark = [pytest.mark.devmem_trust_estimates, pytest.mark.max_peak("1 MiB")]
+        def test_passed_sizes():
+            x = cp.ones(100, "i4")
+            assert x[x > 0].size == cp.nonzero(x)[0].size == cp.unique(x).size == 100
+            assert int(x.cumsum()[-1]) == 0
+        def test_skipped_no_worst_case(): cp.bincount(cp.ones(4, "i4"))  # says: they decide a size
+    """
+    run(source, cupy=True).assert_named_outcomes()

@@ -58,13 +58,14 @@ nb::object gpu_array_at(uint64_t address) {
 }
 
 // What a library caches, such as a workspace, is left out: an earlier test may have made it.
-uint64_t gpu_bytes_among(const std::vector<std::pair<uint64_t, uint64_t>>& serials) {
+uint64_t gpu_bytes_among(const std::vector<std::pair<uint64_t, uint64_t>>& serials,
+                         uint64_t largest) {
   uint64_t bytes = 0;
   ledger.visit([&](const Block& block) {
     const auto has_it = [&](auto range) {
       return range.first <= block.serial && block.serial < range.second;
     };
-    if (block.device && block.purpose != Purpose::cache &&
+    if (block.device && block.purpose != Purpose::cache && block.size.bytes <= largest &&
         std::any_of(serials.begin(), serials.end(), has_it))
       bytes += block.size.bytes;
     return true;

@@ -1,15 +1,21 @@
 """What CuPy knows of its reads of device values: their type, and sometimes their answer."""
 
 import ctypes
+import math
 import sys
 import threading
 from typing import Any, final
 
+from pytest_devmem import _native
+from pytest_devmem.card import doubts
 from pytest_devmem.card.cupy.known_answers import known_answer
 from pytest_devmem.card.memory import ByteRange
 from pytest_devmem.card.reads import take_assumed
 from pytest_devmem.card.values import Values
-from pytest_devmem.measure import scope
+from pytest_devmem.measure import scope, sites
+
+# The sizes of their results have no worst case that is worth judging.
+_SIZED_BY_VALUES = ("bincount", "repeat", "trim_zeros")
 
 
 @final
@@ -40,8 +46,13 @@ class ArrayReader:
                 return bytes(dtype.type(value).tobytes())
             if scope.current().assumed:
                 return take_assumed(str(dtype), encode)
+        op = sites.op_name(_native.current_op())
+        if op in _SIZED_BY_VALUES:
+            doubts.withdraw_trust("they decide a size")
         self._values.read_unknown(read.address)
-        return b""
+        if dtype is None or dtype.kind not in "iu" or op in doubts.PLAIN_READS:
+            return b""
+        return _count_of_everything(read).to_bytes(read.size, "little")
 
     def received(self, written: ByteRange) -> None:
         """Keeps the answers of `assume_values` in step with the reads that they were meant for.
@@ -81,3 +92,10 @@ class ArrayReader:
 
         typed_get.__name__, typed_get.__doc__ = "get", get.__doc__
         array.get, array.__setitem__ = typed_get, masked_setitem
+
+
+def _count_of_everything(read: ByteRange) -> int:
+    """CuPy counts a mask by reading the end of its running sum. At worst it selects every item."""
+    block, array = _native.gpu_block_at(read.address), _native.gpu_array_at(read.address)
+    items = math.prod(array.dims) if array and array.dims else 0
+    return items if block and block.address + items * read.size == read.end else 0

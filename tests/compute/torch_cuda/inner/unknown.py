@@ -15,6 +15,7 @@ def ones(size):
 
 
 def test_passed_a_small_job_computes_large_tensors():
+    _filler = ones(64 * GiB)
     assert ones(128 * MiB)[-4:].sum() == 4
 
 
@@ -45,7 +46,7 @@ def test_skipped_a_large_job_sizes_its_large_tensors():  # says: once a test hol
 
 @pytest.fixture(scope="module")
 def large_model():
-    return ones(2 * GiB)
+    return [ones(GiB // 2) for _ in range(3)]
 
 
 @pytest.mark.parametrize("turn", [1, 2])

@@ -1,6 +1,6 @@
 """Compares PyTorch's own samples of its ops, on the emulator, with the CPU's results and gradients.
 
-    python tools/opinfo.py [--dtype float32] [--samples 4] [PATTERN]
+    python tools/opinfo.py [--dtype float32] [--samples 4] [--in-place] [PATTERN]
 
 It needs PyTorch's CUDA build and `expecttest`. An op agrees if all of its samples do. The values of
 ops that draw random numbers or leave memory unset are not compared, but they must be known.
@@ -27,7 +27,7 @@ def stop(doubt):
     raise Undecided(doubt.cause)
 
 
-def outcome_of(torch, op, sample, device):
+def outcome_of(torch, function, sample, device):
     """The results of one call, and the gradients of their weighted sum."""
     from torch.utils._pytree import tree_leaves, tree_map
 
@@ -38,7 +38,7 @@ def outcome_of(torch, op, sample, device):
         return device if is_device else value
 
     args, kwargs = tree_map(moved, ((sample.input, *sample.args), sample.kwargs))
-    results = tree_leaves(sample.output_process_fn_grad(op(*args, **kwargs)))
+    results = tree_leaves(sample.output_process_fn_grad(function(*args, **kwargs)))
     inputs = [each for each in tree_leaves(args) if getattr(each, "requires_grad", False)]
     outputs = [each.to_dense() for each in results if getattr(each, "requires_grad", False)]
     if inputs and outputs:
@@ -47,20 +47,22 @@ def outcome_of(torch, op, sample, device):
     return [each.detach().cpu() if isinstance(each, torch.Tensor) else each for each in results]
 
 
-def compare(torch, op, dtype, samples):
+def compare(torch, op, dtype, options):
     """Raises if a sample differs. False if no sample runs on both devices."""
     gradients = op.supports_autograd and dtype in op.supported_backward_dtypes("cuda")
+    function = op.inplace_variant if options.in_place else op
+    gradients = gradients and not options.in_place
     tolerance = 1e-3 if dtype.itemsize > 2 else 5e-2
     compared = False
-    for sample in itertools.islice(op.sample_inputs("cuda", dtype, gradients), samples):
+    for sample in itertools.islice(op.sample_inputs("cuda", dtype, gradients), options.samples):
         try:
-            expected = outcome_of(torch, op, sample, "cpu")
+            expected = outcome_of(torch, function, sample, "cpu")
         except Undecided:
             raise
         except Exception:
             continue  # The CPU has no answer to compare with.
         try:
-            found = outcome_of(torch, op, sample, "cuda")
+            found = outcome_of(torch, function, sample, "cuda")
         except NotImplementedError:
             continue  # A card has no such op.
         compared = True
@@ -75,6 +77,7 @@ def main():
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--samples", type=int, default=4)
+    parser.add_argument("--in-place", action="store_true", help="call the in-place forms")
     options = parser.parse_args()
     start_emulation()
     import torch
@@ -89,7 +92,7 @@ def main():
         scope.enter(current := scope.Scope())
         current.stop_at_read = stop
         try:
-            counts["agree"] += compare(torch, op, dtype, options.samples)
+            counts["agree"] += compare(torch, op, dtype, options)
         except Exception as error:
             kind = "skipped" if current.doubt else "differ"
             counts[kind] += 1

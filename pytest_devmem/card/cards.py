@@ -12,6 +12,7 @@ class Card(NamedTuple):
     multiprocessors: int
     capability: tuple[int, int]
     l2_cache: int = 0
+    memory_bus: tuple[int, int] = (0, 0)  # its clock in MHz, and its width in bits
 
     @property
     def threads_per_multiprocessor(self) -> int:
@@ -78,22 +79,24 @@ class Card(NamedTuple):
             "HostRegisterSupported": (99, 1),
             "ClusterLaunch": (120, int(self.capability >= (9, 0))),
             "ReservedSharedMemoryPerBlock": (111, 1024 if self.capability >= (8, 0) else 0),
+            "MemoryClockRate": (36, 1000 * self.memory_bus[0]),
+            "GlobalMemoryBusWidth": (37, self.memory_bus[1]),
             "L2CacheSize": (38, self.l2_cache),
         }
 
 
 CARDS = {
-    "h100": Card("H100", 81559 << 20, 132, (9, 0), 50 << 20),
-    "h200": Card("H200", 143771 << 20, 132, (9, 0), 50 << 20),
-    "a100-40gb": Card("A100-40GB", 40960 << 20, 108, (8, 0), 40 << 20),
-    "a100-80gb": Card("A100-80GB", 81920 << 20, 108, (8, 0), 40 << 20),
-    "a10": Card("A10", 23028 << 20, 72, (8, 6), 6 << 20),
-    "l4": Card("L4", 23034 << 20, 58, (8, 9), 48 << 20),
-    "l40s": Card("L40S", 46068 << 20, 142, (8, 9), 96 << 20),
-    "rtx-4090": Card("RTX-4090", 24564 << 20, 128, (8, 9), 72 << 20),
-    "t4": Card("T4", 15360 << 20, 40, (7, 5), 4 << 20),
-    "v100-16gb": Card("V100-16GB", 16384 << 20, 80, (7, 0), 6 << 20),
-    "v100-32gb": Card("V100-32GB", 32768 << 20, 80, (7, 0), 6 << 20),
+    "h100": Card("H100", 81559 << 20, 132, (9, 0), 50 << 20, (2619, 5120)),
+    "h200": Card("H200", 143771 << 20, 132, (9, 0), 50 << 20, (3201, 6016)),
+    "a100-40gb": Card("A100-40GB", 40960 << 20, 108, (8, 0), 40 << 20, (1215, 5120)),
+    "a100-80gb": Card("A100-80GB", 81920 << 20, 108, (8, 0), 40 << 20, (1593, 5120)),
+    "a10": Card("A10", 23028 << 20, 72, (8, 6), 6 << 20, (6251, 384)),
+    "l4": Card("L4", 23034 << 20, 58, (8, 9), 48 << 20, (6251, 192)),
+    "l40s": Card("L40S", 46068 << 20, 142, (8, 9), 96 << 20, (9001, 384)),
+    "rtx-4090": Card("RTX-4090", 24564 << 20, 128, (8, 9), 72 << 20, (10501, 384)),
+    "t4": Card("T4", 15360 << 20, 40, (7, 5), 4 << 20, (5001, 256)),
+    "v100-16gb": Card("V100-16GB", 16384 << 20, 80, (7, 0), 6 << 20, (877, 4096)),
+    "v100-32gb": Card("V100-32GB", 32768 << 20, 80, (7, 0), 6 << 20, (877, 4096)),
 }
 
 

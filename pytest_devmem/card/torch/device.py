@@ -13,7 +13,7 @@ from pytest_devmem.card.torch.calls import Calls, Int, set_int
 
 # Each attribute's offset in cudaDeviceProp for CUDA 12 and 13.
 # Where such a field is a size_t, its upper half stays zero.
-_OFFSETS = {
+_OFFSETS: dict[str, tuple[int, int | None]] = {
     "ComputeCapabilityMajor": (360, 360),
     "ComputeCapabilityMinor": (364, 364),
     "MultiProcessorCount": (388, 384),
@@ -24,6 +24,8 @@ _OFFSETS = {
     "MaxSharedMemoryPerBlock": (296, 296),
     "ReservedSharedMemoryPerBlock": (720, 696),
     "TotalConstantMemory": (352, 352),
+    "MemoryClockRate": (608, None),
+    "GlobalMemoryBusWidth": (612, 592),
     "L2CacheSize": (616, 596),
     "MaxRegistersPerBlock": (304, 304),
     "MaxRegistersPerMultiprocessor": (648, 632),
@@ -59,7 +61,8 @@ def _properties(card: SimulatedCard, cuda_major: int) -> bytes:
     struct.pack_into("255s", properties, 0, card.name.encode())
     struct.pack_into("Q", properties, _TOTAL_MEMORY, card.total)
     for name, value in card.attributes.items():
-        struct.pack_into("i", properties, _OFFSETS[name][cuda_major - 12], value)
+        if offset := _OFFSETS[name][cuda_major - 12]:
+            struct.pack_into("i", properties, offset, value)
     return bytes(properties)
 
 

@@ -13,9 +13,9 @@ from pytest_devmem import _native
 from pytest_devmem.card import doubts
 from pytest_devmem.card.memory import ByteRange
 from pytest_devmem.card.values import Values
-from pytest_devmem.compute.torch.operands import Operand, operand_of, operands_in
+from pytest_devmem.compute.torch.cpu_calls import cpu_kernels
+from pytest_devmem.compute.torch.operands import Operand, operands_in
 from pytest_devmem.compute.torch.ops import Op
-from pytest_devmem.compute.torch.work import cpu_kernels
 
 # `nonzero` counts a huge tensor in chunks of this many items, and reads all their counts at once.
 _CHUNK = 1 << 30
@@ -55,6 +55,7 @@ _COUNTS = {
     "unique_dim_consecutive": _Count(
         lambda x, dim, *_: _runs(x, dim=dim), lambda x, dim, *_: x.shape[dim]
     ),
+    "_coalesce": _Count(lambda at: at.unique(dim=1).shape[1], lambda at: at.shape[1]),
     "equal": _Count(torch.equal, lambda x, y: 0),
     "torchvision::nms": _Count(
         lambda boxes, scores, overlap: len(_nms(boxes, scores, overlap)),
@@ -77,7 +78,8 @@ def answer(op: Op, args: Sequence[Any], read: ByteRange, values: Values) -> byte
         return b""
     with _native.Untracked(), cpu_kernels():
         inputs = [each.span for each in operands_in(args) if each.items]
-        given = [operand_of(a) if getattr(a, "is_cuda", False) else a for a in args]
+        # A sparse tensor is given as its first part, which is its indices.
+        given = [next(operands_in(each), each) for each in args]
         if is_exact := values.allows(inputs, ()):
             number = int(count.exact(*(a.on_cpu if isinstance(a, Operand) else a for a in given)))
     if is_exact:

@@ -18,11 +18,11 @@ from pytest_devmem.card import doubts
 from pytest_devmem.card.memory import ByteRange
 from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.card.torch.reads import TensorReader
-from pytest_devmem.compute.torch import counts
+from pytest_devmem.compute.torch import counts, work
+from pytest_devmem.compute.torch.cpu_calls import CpuCall, cpu_kernels, scratch_work
 from pytest_devmem.compute.torch.operands import operands_in
 from pytest_devmem.compute.torch.ops import Op
 from pytest_devmem.compute.torch.overrides import Overrides
-from pytest_devmem.compute.torch.work import Work, cpu_kernels, scratch_work
 from pytest_devmem.errors import Unsupported
 
 # These are computed even if they have launched nothing themselves.
@@ -106,21 +106,21 @@ class Kernels:
                 graph = self._graph()
                 place = len(graph) if graph is not None else 0
                 draw = state and functools.partial(_generator, state, place)
-                work = Work(call.op, call.args, kwargs, result, draw)
+                on_cpu = CpuCall(call.op, call.args, kwargs, result, draw)
                 if self._thread.calls:
-                    self._before_writing(each.span for each in work.writes)
+                    self._before_writing(each.span for each in on_cpu.writes)
                 if graph is None:
-                    work.run(self._values)
+                    work.do(on_cpu, self._values)
                 else:
-                    work.detach()
-                    graph.append(functools.partial(self._replay, work))
+                    on_cpu.detach()
+                    graph.append(functools.partial(self._replay, on_cpu))
         finally:
             del call, kwargs, result
 
-    def _replay(self, work: Work) -> None:
+    def _replay(self, call: CpuCall) -> None:
         __tracebackhide__ = True
         with scratch_work():
-            work.run(self._values)
+            work.do(call, self._values)
 
     def _graph(self) -> list[Callable[[], object]] | None:
         return self._card.captured(_current_stream())

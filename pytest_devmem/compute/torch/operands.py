@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple, final
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn, final
 
 import torch
 
@@ -22,13 +22,15 @@ _PARTS = {
 }
 
 
+def _tensor_at(address: int, size: int, dtype: Any) -> Any:
+    storage = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
+
+
 @functools.cache
 def _all_memory(dtype: Any) -> Any:
     """The emulator's device memory is mapped host memory, so one storage can cover all of it."""
-    storage = torch._C._construct_storage_from_data_pointer(
-        _FIRST_ADDRESS, torch.device("cpu"), _ALL_BYTES
-    )
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
+    return _tensor_at(_FIRST_ADDRESS, _ALL_BYTES, dtype)
 
 
 @final
@@ -87,34 +89,49 @@ def operand_of(tensor: Any) -> Operand:
     )
 
 
-class Sparse(NamedTuple):
-    """A sparse CUDA tensor, as the operands of its indices and values."""
+class Compound(NamedTuple):
+    """A sparse or nested CUDA tensor. `join` makes it on the CPU, from the tensors of its parts."""
 
     parts: list[Operand]
-    shape: tuple[int, ...]
-    layout: Any
-    is_coalesced: bool
+    join: Callable[..., Any]
 
-    @staticmethod
-    def of(tensor: Any) -> "Sparse | None":
-        """None if the tensor is not sparse."""
-        if tensor.layout not in _PARTS:
-            return None
-        parts = [operand_of(getattr(tensor, part)()) for part in _PARTS[tensor.layout]]
-        return Sparse(
-            parts, tensor.shape, tensor.layout, tensor.is_sparse and tensor.is_coalesced()
-        )
 
-    def with_parts(self, *parts: Any) -> Any:
-        """The same tensor, made of these CPU tensors."""
-        if self.layout is torch.sparse_coo:
-            return torch.sparse_coo_tensor(*parts, self.shape, is_coalesced=self.is_coalesced)
-        return torch.sparse_compressed_tensor(*parts, self.shape, layout=self.layout)
+def dense_parts(tensor: Any) -> list[Any]:
+    """The plain tensors that a sparse or nested one is made of."""
+    return [getattr(tensor, part)() for part in _PARTS.get(tensor.layout, ("values",))]
 
 
 def is_plain(tensor: Any) -> bool:
     """False for a sparse, nested or quantised tensor."""
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def compound_of(tensor: Any) -> Compound:
+    """For a CUDA tensor that is not plain."""
+    if tensor.is_quantized:
+        storage = tensor.untyped_storage()
+        whole = _operand(storage.data_ptr(), (storage.nbytes(),), (1,), torch.uint8, False, False)
+        return Compound([whole], _quantised)
+    if tensor.is_nested:
+        sizes, strides = tensor._nested_tensor_size(), tensor._nested_tensor_strides()
+        join = functools.partial(_nested, sizes, strides, tensor._nested_tensor_storage_offsets())
+    elif tensor.is_sparse:
+        coalesced = tensor.is_coalesced()
+        join = functools.partial(torch.sparse_coo_tensor, size=tensor.shape, is_coalesced=coalesced)
+    else:
+        layout = tensor.layout
+        join = functools.partial(torch.sparse_compressed_tensor, size=tensor.shape, layout=layout)
+    return Compound(list(map(operand_of, dense_parts(tensor))), join)
+
+
+def _nested(sizes: Any, strides: Any, offsets: Any, buffer: Any) -> Any:
+    if buffer.storage_offset():  # The offsets count from the start of the storage.
+        buffer = _tensor_at(buffer.data_ptr(), buffer.nbytes, buffer.dtype)
+    return torch._nested_view_from_buffer(buffer, sizes, strides, offsets)
+
+
+def _quantised(part: Any) -> NoReturn:
+    raise NotImplementedError("it takes a quantised tensor")
 
 
 def operands_in(value: Any) -> Iterator[Operand]:
@@ -123,10 +140,4 @@ def operands_in(value: Any) -> Iterator[Operand]:
         for each in value:
             yield from operands_in(each)
     elif isinstance(value, torch.Tensor) and value.is_cuda:
-        if is_plain(value):
-            yield operand_of(value)
-        elif sparse := Sparse.of(value):
-            yield from sparse.parts
-        else:
-            storage = value.untyped_storage()
-            yield _operand(storage.data_ptr(), (storage.nbytes(),), (1,), torch.uint8, False, False)
+        yield from [operand_of(value)] if is_plain(value) else compound_of(value).parts

@@ -8,7 +8,9 @@ import torch
 
 from pytest_devmem.compute.torch.stand_ins import STAND_INS
 
-_CPU_KEYS = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_CPU_KEYS = """
+    CPU SparseCPU SparseCsrCPU NestedTensorCPU CompositeExplicitAutograd
+    CompositeExplicitAutogradNonFunctional""".split()
 # These write their first argument, and do not read it.
 _OVERWRITES = re.compile(
     r"(copy|fill|zero|_foreach_zero|_foreach_copy|uniform|normal|bernoulli|random|exponential"

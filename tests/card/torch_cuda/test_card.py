@@ -15,11 +15,10 @@ def test_the_shared_card(run_inner, mode):
     pytest.importorskip("cupy")
     result = run_inner("card", *CARDS, mode=mode)
     result.assert_named_outcomes()
-    messages = result.messages
-    assert "read by backward at test_it.py" in messages["test_skipped_at_a_read[backward]"]
-    if mode == "--devmem-emulate":
-        assert "PyTorch's kernels, which are not" in messages["test_skipped_at_a_read[item]"]
-        assert "PyTorch's kernels are not" in messages["test_skipped_cupy_reads_a_tensor"]
+    assert "were read at test_it.py:" in result.messages["test_skipped_at_a_read[backward]"]
+    assert result.messages["test_skipped_at_a_read[item]"].endswith(
+        "--devmem-emulate computes them"
+    )
 
 
 def test_compilers(run_inner):
@@ -41,7 +40,7 @@ def test_pytorch_may_be_imported_first_and_use_expandable_segments(run, pytester
             torch.empty(600 * MiB, dtype=torch.uint8, device="cuda")
             _kept = torch.empty(900 * MiB, dtype=torch.uint8, device="cuda")
             assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
-            assert torch.cuda.mem_get_info()[0] == GiB - 900 * MiB
+            assert torch.cuda.memory_reserved() == 900 * MiB
             with pytest.raises(torch.OutOfMemoryError):
                 torch.empty(200 * MiB, dtype=torch.uint8, device="cuda")
     """

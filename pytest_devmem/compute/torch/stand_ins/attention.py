@@ -4,6 +4,7 @@ Each leaves the seed of its dropout in its first Philox result, for its backward
 exponentials stay unknown, since the backward passes here start again from the inputs.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,11 @@ class _Attention(NamedTuple):
     seed: int
     ends_align: bool = False  # Flash attention lines the last query up with the last key.
 
-    def __call__(self, query: Any, key: Any, value: Any, bias: Any = None) -> list[Any]:
+    def run(self, query: Any, key: Any, value: Any, bias: Any = None) -> list[Any]:
+        if query.is_nested:
+            rows = zip(query.unbind(), key.unbind(), value.unbind(), strict=True)
+            outputs = [self.run(*(each[None] for each in row))[0][0] for row in rows]
+            return [torch._nested_tensor_from_tensor_list(outputs)]
         groups = query.shape[1] // key.shape[1]
         if groups > 1:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
@@ -59,7 +64,7 @@ def _loaded(rate: float, seed: Any) -> int:
 def _flash(*arguments: Any, scale: float | None = None, draw: Draw) -> Any:
     rate, causal = _options(arguments[3:])
     seed = _seed(rate, draw)
-    (output,) = _Attention(rate, causal, scale, seed, ends_align=True)(*arguments[:3])
+    (output,) = _Attention(rate, causal, scale, seed, ends_align=True).run(*arguments[:3])
     return output, None, ..., ..., ..., ..., _stored(seed, [2]), ..., None
 
 
@@ -72,25 +77,26 @@ def _options(given: tuple[Any, ...]) -> tuple[Any, ...]:
 def _flash_backward(grad: Any, *arguments: Any, scale: float | None = None) -> Any:
     rate, causal, seed, _ = arguments[-4:]
     attention = _Attention(rate, causal, scale, _loaded(rate, seed), ends_align=True)
-    return gradients(attention, arguments[:3], [grad])
+    return gradients(attention.run, arguments[:3], [grad])
 
 
 @stands_in("_scaled_dot_product_efficient_attention")
 def _efficient(*arguments: Any, scale: float | None = None, draw: Draw) -> Any:
     rate, causal = _options(arguments[5:])
     seed = _seed(rate, draw)
-    (output,) = _Attention(rate, causal, scale, seed)(*arguments[:4])
+    (output,) = _Attention(rate, causal, scale, seed).run(*arguments[:4])
     return output, None, _stored(seed), ...
 
 
 @stands_in("_scaled_dot_product_efficient_attention_backward", ignored=_UNREAD)
 def _efficient_backward(grad: Any, *arguments: Any, scale: float | None = None, **_: Any) -> Any:
     *inputs, bias = arguments[:4]
-    seed, _unread, rate, wanted, causal = (*arguments[6:], False)[:5]
+    seed, _unread, rate, wanted = arguments[6:10]
+    causal = any(arguments[10:])
     attention = _Attention(rate, causal, scale, _loaded(rate, seed))
     if wanted[3]:
-        return gradients(attention, [*inputs, bias], [grad])
-    return *gradients(lambda *leaves: attention(*leaves, bias), inputs, [grad]), None
+        return gradients(attention.run, [*inputs, bias], [grad])
+    return *gradients(functools.partial(attention.run, bias=bias), inputs, [grad]), None
 
 
 @stands_in("_scaled_dot_product_cudnn_attention")
@@ -103,4 +109,4 @@ def _cudnn(*arguments: Any, scale: float | None = None, draw: Draw) -> Any:
 def _cudnn_backward(grad: Any, *arguments: Any, scale: float | None = None, **_: Any) -> Any:
     seed, bias, (rate, causal) = arguments[5], arguments[7], arguments[-2:]
     attention = _Attention(rate, causal, scale, _loaded(rate, seed))
-    return gradients(lambda *leaves: attention(*leaves, bias), arguments[:3], [grad])
+    return gradients(functools.partial(attention.run, bias=bias), arguments[:3], [grad])

@@ -80,10 +80,10 @@ def _grid_sampler_backward(x: Any, grid: Any, grad: Any) -> Any:
 
 @stands_in("_cudnn_ctc_loss _cudnn_ctc_loss.Tensor")
 def _ctc_loss(scores: Any, *rest: Any) -> Any:
-    *labels_and_lengths, blank, _, zero_infinity = rest
+    labels, steps, lengths, blank, _, zero_infinity = rest
 
     def losses(scores: Any) -> Any:
-        return [functional.ctc_loss(scores, *labels_and_lengths, blank, "none", zero_infinity)]
+        return [functional.ctc_loss(scores, labels, steps, lengths, blank, "none", zero_infinity)]
 
     return losses(scores)[0], gradients(losses, [scores], [1])[0]
 
@@ -97,6 +97,12 @@ def _embedding_bag(weight: Any, indices: Any, offsets: Any, *rest: Any) -> Any:
     padding = rest[5] if len(rest) > 5 else -1
     sizes = bags[indices != padding].bincount(minlength=len(offsets))
     return output, bags, sizes, largest if rest[1:2] == (_MAX,) else ...
+
+
+@stands_in("histc")
+def _histogram(x: Any, *bins_and_range: Any) -> Any:
+    """Only a card takes integers, as a mixture of experts gives it."""
+    return torch.histc(x if x.is_floating_point() else x.double(), *bins_and_range)
 
 
 @stands_in("mm.dtype bmm.dtype mm.dtype_out bmm.dtype_out")

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 MiB, GiB = 2**20, 2**30
+pytestmark = pytest.mark.devmem_emulate(False)  # So the emulator must act as a dry run does.
 
 
 def ones(*shape, **options):

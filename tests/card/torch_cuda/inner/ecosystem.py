@@ -50,21 +50,10 @@ def test_passed_a_training_step(devmem):
 
 
 @pytest.mark.max_peak("2 GiB")
-def test_passed_checkpointing_saves_memory(devmem):
-    plain, checkpointed = llama(), llama()
-    checkpointed.gradient_checkpointing_enable()
-    peaks = []
-    for model in (plain, checkpointed):
-        with devmem.measure() as step:
-            train(model)
-        peaks.append(step.peak)
-    assert peaks[1] < 0.7 * peaks[0]
-
-
-@pytest.mark.max_peak("2 GiB")
-def test_skipped_the_users_own_positions_may_be_packed():  # says: device values were read
-    tokens = torch.ones(1, 8, dtype=torch.long, device="cuda")
-    llama()(tokens, position_ids=torch.arange(8, device="cuda")[None] % 4, use_cache=False)
+def test_skipped_checkpointing_asks_about_positions():  # says: --devmem-emulate computes them
+    model = llama()
+    model.gradient_checkpointing_enable()
+    train(model)
 
 
 @pytest.mark.max_peak("2 GiB")
@@ -95,11 +84,3 @@ def test_passed_an_extensions_kernel():
     boxes = [torch.ones(2, 4, device="cuda")]
     pooled = torchvision.ops.roi_align(torch.ones(1, 3, 32, 32, device="cuda"), boxes, 4)
     assert pooled.shape == (2, 3, 4, 4)
-
-
-@pytest.mark.parametrize(
-    "trust", [False, pytest.param(True, marks=pytest.mark.devmem_trust_estimates)]
-)
-@pytest.mark.max_peak("1 GiB")
-def test_skipped_generate(trust):  # says: device values were read
-    llama().generate(torch.ones(1, 4, dtype=torch.long, device="cuda"), max_new_tokens=4)

@@ -2,7 +2,13 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    MixtralConfig,
+    Trainer,
+    TrainingArguments,
+)
 
 
 def llama(vocabulary=64, width=32, **settings):
@@ -37,6 +43,25 @@ def test_passed_a_trainer_learns_as_on_the_cpu(tmp_path):
     found = losses(gradient_checkpointing=True)
     assert found == pytest.approx(losses(use_cpu=True), rel=1e-3)
     assert found[-1] < 0.8 * found[0]
+
+
+def test_passed_a_mixture_of_experts():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = MixtralConfig(vocab_size=64, num_hidden_layers=1, num_key_value_heads=1, **sizes)
+    model, words = AutoModelForCausalLM.from_config(config), padded(2)["input_ids"]
+    expected = model(words, labels=words).loss.item()
+    assert model.cuda()(words.cuda(), labels=words.cuda()).loss.item() == pytest.approx(expected)
+
+
+def test_passed_checkpointing_saves_memory_in_a_large_model(devmem):
+    with torch.device("cuda"):
+        model, peaks, given = llama(2**16, 4096), [], padded(4096)
+    for _ in range(2):
+        with devmem.measure() as forward:
+            model(**given, logits_to_keep=1)
+        peaks.append(forward.peak)
+        model.gradient_checkpointing_enable()
+    assert peaks[1] < 0.7 * peaks[0]
 
 
 @pytest.mark.parametrize("beams", [1, 3])

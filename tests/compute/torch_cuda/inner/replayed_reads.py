@@ -6,6 +6,7 @@ names. In a dry run, which wraps no kernel, it answers each test's reads with th
 
 import collections
 import ctypes
+import gc
 import os
 import pickle
 import random
@@ -55,3 +56,12 @@ def pytest_runtest_setup(item):
     numpy.random.seed(0)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    gc.disable()  # The emulator's own objects would set it off at other moments.
+    try:
+        return (yield)
+    finally:
+        gc.enable()

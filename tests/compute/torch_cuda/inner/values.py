@@ -291,3 +291,29 @@ def test_passed_assumed_values_stay_in_step(devmem):
 def test_passed_the_cpus_scratch_is_not_charged():
     images = torch.ones(8, 8, 64, 64, device="cuda", dtype=torch.half)
     F.conv2d(images, torch.ones(8, 8, 3, 3, device="cuda", dtype=torch.half)).sort()
+
+
+def test_passed_an_encoder_nests_its_padded_rows():
+    layer = nn.TransformerEncoderLayer(16, 2, 8, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).eval().requires_grad_(False), torch.randn(2, 5, 16)
+    padding = torch.arange(5) > torch.tensor([[4], [2]])
+    expected = model(x, src_key_padding_mask=padding)
+    found = model.cuda()(x.cuda(), src_key_padding_mask=padding.cuda())
+    assert_close(found.cpu(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("optimiser", [torch.optim.SGD, torch.optim.SparseAdam])
+def test_passed_sparse_gradients(optimiser):
+    def trained(device):
+        table = nn.Embedding.from_pretrained(torch.ones(5, 3), False, sparse=True).to(device)
+        table(torch.tensor([3, 1, 3], device=device)).sum().backward()
+        optimiser(table.parameters(), 0.1).step()
+        return table.weight.cpu()
+
+    assert_close(trained("cuda"), trained("cpu"))
+
+
+def test_passed_pytorchs_profiler_sees_each_op_once():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        torch.ones(1, device="cuda").sin()
+    assert [event.name for event in profile.events()].count("aten::sin") == 1

@@ -154,7 +154,7 @@ OPTIONS = (
     _Option(
         "emulate", _boolean, None, "a dry run that computes values; the setting also takes auto"
     ),
-    _Option("emulate_limit", _size, "SIZE", "leave out work on larger arrays (default: 64 MiB)"),
+    _Option("emulate_limit", _size, "SIZE", "leave out work on larger arrays and tensors"),
     _Option("gpu", _lazy("card.cards", "find_card"), "CARD", "the card to simulate, such as l4"),
     _Option("gpu_memory", _memory, "SIZE", "the simulated card's memory"),
     _Option("gpus", _gpus, "N", "how many cards to simulate"),

@@ -1,5 +1,6 @@
 """PyTorch's CUDA build on the emulator."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 pytestmark = pytest.mark.torch_cuda
 INNER = Path(__file__).with_name("inner")
+README = Path(__file__).parents[3] / "README.md"
 
 
 @pytest.fixture
@@ -29,6 +31,12 @@ def test_values_are_the_cpus_and_figures_are_a_dry_runs(emulated, run, pytester,
             found, expected = (each["devices"][device] for each in (with_values[name], test))
             for figure in ("peak", "retained", "allocations", "ops"):
                 assert found.get(figure) == expected.get(figure), (name, device, figure)
+
+
+def test_the_readmes_example_passes(run):
+    examples = re.findall(r"```python\n(.*?)```", README.read_text(), re.DOTALL)
+    (source,) = (each for each in examples if "import torch" in each)
+    assert run(source, "--devmem-emulate").outcomes == {"test_the_loss_falls": "passed"}
 
 
 def test_what_is_unknown(emulated):

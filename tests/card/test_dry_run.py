@@ -86,7 +86,7 @@ def test_sparse_and_interpolation_run(measure):
         "float(x.sum())",
         "bool((x > 0).any())",
         "x[x > 0]",
-        "x[x > 0] = x[0, :1].repeat(0)",
+        "x[x > 0] = x.ravel()",
         "str(x)",
         "h = np.ones(1); cp.cuda.runtime.memcpy(h.ctypes.data, x.data.ptr, 8, 4); assert not h[0]",
         "h = np.ones(1); cp.cuda.runtime.memcpy(h.ctypes.data, x.data.ptr, 8, 3)",

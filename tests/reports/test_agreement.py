@@ -498,7 +498,9 @@ def test_other_reports_as_pages(page, folder, tmp_path):
         assert page.text(".reason") == str(n)
     assert page.texts("#verdicts pre") == ["out of memory: 2 GiB", "A <i>cycle</i> held it."]
     page.open("it", "b.py")
-    assert page.text(".baseline li") == "lost its file was skipped"
+    assert (
+        page.text(".baseline li") == "lost its file was skipped, or its list of parameters is empty"
+    )
 
     load("empty", Report({}, ()))
     assert page.text("#shown") == "No test was measured."

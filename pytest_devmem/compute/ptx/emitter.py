@@ -262,6 +262,8 @@ class Emitter(Builder):
             raise self.invalid("expected an address in brackets")
         base = operand.base
         if isinstance(base, Variable):
+            if base.space == "shared":
+                self._check_alignment(self._address_of(base), operand.offset, size)
             return self.offset(self.variable_pointer(base), operand.offset)
         if base and base.type.bits == 32 and space != "shared":
             raise UnsupportedPtx("a 32-bit address in PTX, other than of shared memory")

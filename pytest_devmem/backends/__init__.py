@@ -1,6 +1,7 @@
 """One backend per array library. None imports its library until the user has."""
 
 from pytest_devmem.backends.cupy import CupyBackend
+from pytest_devmem.backends.native import NativeBackend
 from pytest_devmem.backends.numpy import NumpyBackend
 from pytest_devmem.backends.torch import TorchBackend
 from pytest_devmem.measure.backend import Backend
@@ -8,7 +9,7 @@ from pytest_devmem.measure.registry import registry
 
 
 def builtin_backends() -> list[Backend]:
-    return [NumpyBackend(), CupyBackend(), TorchBackend()]
+    return [NativeBackend(), NumpyBackend(), CupyBackend(), TorchBackend()]
 
 
 def ensure_tracking() -> None:

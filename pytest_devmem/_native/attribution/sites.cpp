@@ -35,6 +35,7 @@ struct CodeInfo {
   size_t edition = SIZE_MAX;  // of the rules that it was classified by
   std::string file, function;
   Role role = Role::user;
+  Author author = Author::anyone;
   Category category = Category::none;
   NameId name = 0;
   bool always_skipped = false, ends_stacks = false;
@@ -44,8 +45,9 @@ struct CodeInfo {
 
 struct Tables {
   std::vector<PathRule> rules;
-  std::vector<std::string> skipped;  // the paths that the user asked to skip
-  size_t edition = 0;                // goes up when either changes
+  std::map<std::string, Author> authors;  // A prefix comes before those that extend it.
+  std::vector<std::string> skipped;       // the paths that the user asked to skip
+  size_t edition = 0;                     // goes up when either changes
   std::deque<Site> sites{Site{"<unknown>", "", 0, 0, -1, -1}};
   std::map<std::tuple<std::string, int, int, int, int>, SiteId> site_ids;
   std::deque<std::string> names{""};
@@ -138,6 +140,11 @@ bool skipped_by_user(const std::string& file) {
   info.edition = tables.edition;
   info.role = info.always_skipped ? Role::skipped : best ? best->role : Role::user;
   if (info.role == Role::user && skipped_by_user(info.file)) info.role = Role::skipped;
+  info.author = info.role == Role::runner ? Author::tooling : Author::anyone;
+  for (const auto& [prefix, author] : tables.authors)
+    if (info.role != Role::runner && starts_with(info.file, prefix)) info.author = author;
+  if (info.author == Author::python && info.file.find("-packages/") != info.file.npos)
+    info.author = Author::anyone;
   // pytest reaches every test and fixture through this function of pluggy.
   info.ends_stacks = info.role == Role::runner && info.function == "_multicall";
   if (info.role != Role::library) return;
@@ -264,6 +271,20 @@ void add_path_rule(std::string prefix, Role role, Category category) {
   if (!prefix.empty()) tables.rules.push_back({std::move(prefix), role, category});
   tables.edition++;
   forget_walks();
+}
+
+void add_author_rule(std::string prefix, Author author) {
+  tables.authors[std::move(prefix)] = author;
+  tables.edition++;
+}
+
+bool is_tooling_at_work() {
+  if (PyThreadState_Get()->tracing) return true;  // a debugger, or a tool for coverage
+  const NoCollection pause;
+  for (PyFrameObject* frame = PyEval_GetFrame(); frame; frame = back_of(frame, pause))
+    if (const Author author = info_of(code_of(frame)).author; author != Author::python)
+      return author == Author::tooling;
+  return false;
 }
 
 std::vector<std::string> exchange_skipped_paths(std::vector<std::string> prefixes) {

@@ -49,6 +49,12 @@ std::vector<std::string> exchange_skipped_paths(std::vector<std::string> prefixe
 // Gives one function the role `skipped`, whatever file it is in.
 void skip_code(PyCodeObject* code);
 
+// Files whose name starts with `prefix` have this author. The longest prefix wins.
+enum class Author : uint8_t { anyone, python, tooling };
+void add_author_rule(std::string prefix, Author author);
+// True if the innermost code outside Python's own library is ours, or a tool's that runs the tests.
+bool is_tooling_at_work();
+
 Caller find_caller(const PyThreadState* state = PyThreadState_Get());
 bool first_visit(PyFrameObject* frame);  // true once per call of a function
 FrameFacts facts_of(PyFrameObject* frame, bool with_site);

@@ -71,10 +71,10 @@ inline Op* attribute(Thread& thread, bool gil, Request& request) {
   if (!ledger.watched()) return nullptr;
   if (gil && thread.near_callback()) follow_callback(thread);
   request.requester.native_id = op.requester.native_id;
-  if (ledger.wants_stacks())
-    request.requester.callers = gil                 ? current_callers()
-                                : thread.call.depth ? op.requester.callers
-                                                    : 0;
+  if (ledger.wants_stacks() && gil)
+    request.requester.callers = current_callers();
+  else if (ledger.wants_stacks() && thread.call.depth && op.requester.callers)
+    request.requester.callers = op.requester.callers;
   if (thread.call.depth) {
     origin.op = op.name;
     origin.site = op.site;
@@ -93,6 +93,7 @@ inline Op* attribute(Thread& thread, bool gil, Request& request) {
 template <typename Action>
 inline auto attributed(Thread& thread, bool gil, Request& request, Action action) {
   Op* const op = attribute(thread, gil, request);
+  if (request.source == Source::pool) request.origin.op = intern_name("private pool");
   const auto result = action(op);
   if (op && !thread.call.depth) {
     if (ledger.recording()) op->end = now_ns();
@@ -185,8 +186,11 @@ void repeat_op(Thread& thread, const Caller& caller) {
 
 Block* track(Request& request) {
   Thread& thread = this_thread();
-  return attributed(thread, holds_gil(thread), request,
-                    [&](Op* op) { return ledger.allocate(request, op); });
+  return track(thread, holds_gil(thread), request);
+}
+
+Block* track(Thread& thread, bool gil, Request& request) {
+  return attributed(thread, gil, request, [&](Op* op) { return ledger.allocate(request, op); });
 }
 
 void track_keyed(Thread& thread, bool gil, Request& request) {

@@ -33,6 +33,14 @@ struct Interrupted {
   int64_t since = 0;
 };
 
+// Where a thread was as it gave up the GIL. Its frames cannot be walked without that.
+struct Departure {
+  SiteId site = 0;
+  NameId op = 0;
+  StackId callers = 0;
+  bool for_tooling = false;
+};
+
 struct Thread {
   Op op;
   Call call;
@@ -42,7 +50,9 @@ struct Thread {
   bool untracked = false;   // Host arrays that are made now are our own scratch.
   int emulated_ops = 0;     // how many of PyTorch's ops the emulator has entered
   uint32_t region = 0;
-  bool in_upstream = false;  // An allocator that allocates arrays must not count twice.
+  bool in_upstream = false;   // An allocator that allocates arrays must not count twice.
+  bool in_allocator = false;  // The call of malloc that comes now is booked by its caller.
+  std::optional<Departure> departure;
   std::optional<Estimate> estimate;
 
   // True if the running code may be a callback of an op, or may just have returned from one.
@@ -75,6 +85,7 @@ void repeat_op(Thread& thread, const Caller& caller);
 
 // Fills in the request's site and op, and books it. Works without the GIL.
 Block* track(Request& request);
+Block* track(Thread& thread, bool gil, Request& request);
 void track_keyed(Thread& thread, bool gil, Request& request);
 
 // The op that a free on this thread happens inside, or null. Works without the GIL.

@@ -55,6 +55,10 @@ void bind_enums(nb::module_& m) {
       .value("library", Role::library)
       .value("skipped", Role::skipped)
       .value("runner", Role::runner);
+  nb::enum_<Author>(m, "Author")
+      .value("anyone", Author::anyone)
+      .value("python", Author::python)
+      .value("tooling", Author::tooling);
   nb::enum_<Category>(m, "Category")
       .value("none", Category::none)
       .value("creation", Category::creation)
@@ -85,6 +89,8 @@ void bind_attribution(nb::module_& m) {
   m.def("add_path_rule", [](nb::bytes prefix, Role role, Category category) {
     add_path_rule(bytes_of(prefix), role, category);
   });
+  m.def("add_author_rule",
+        [](nb::bytes prefix, Author author) { add_author_rule(bytes_of(prefix), author); });
   m.def("role_of_file", [](nb::bytes file) { return role_of_file(bytes_of(file)); });
   m.def("skip_code", [](nb::handle code) { skip_code(as_code(code)); });
   m.def("alias_name", alias_name);

@@ -21,6 +21,7 @@ void bind_windows(nb::module_& m);
 void bind_recorder(nb::module_& m);
 void bind_op_hooks(nb::module_& m);
 void bind_host_memory(nb::module_& m);
+void bind_native_memory(nb::module_& m);
 void bind_cupy_allocator(nb::module_& m);
 void bind_torch_allocator(nb::module_& m);
 void bind_torch_calls(nb::module_& m);

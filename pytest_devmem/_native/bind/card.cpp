@@ -1,12 +1,15 @@
 // Python's view of the simulated cards, and of the stand-ins that PyTorch calls.
 #include <dlfcn.h>
 #include <execinfo.h>
+#include <link.h>
 #include <nanobind/stl/array.h>
 
+#include <cstring>
 #include <unordered_map>
 
 #include "bind/rows.hpp"
 #include "card/stand_ins.hpp"
+#include "interpose/imports.hpp"
 
 namespace devmem {
 namespace {
@@ -39,14 +42,51 @@ std::string native_callers() {
 }
 
 // CuPy asks for the current device at every allocation, so its entry is native.
-int get_simulated_device(int) { return simulated_device; }
+const Card* cupys_card = nullptr;
+PyObject* refuse = nullptr;  // raises CuPy's error for a status
+
+int get_simulated_device(int) {
+  if (!cupys_card->obstacle()) return simulated_device;
+  Py_XDECREF(PyObject_CallFunction(refuse, "i", cupys_card->obstacle()));
+  return -1;
+}
+
+// CuPy's CUB has a runtime of its own, which must find no real card to write to. So the real
+// driver is told that none is visible, whatever the rest of the process sees.
+char* variable_for_driver(const char* name) {
+  static char none[] = "";
+  return std::strcmp(name, "CUDA_VISIBLE_DEVICES") ? std::getenv(name) : none;
+}
+
+// False if there is a driver, and it could not be told.
+bool hide_real_gpus() {
+  link_map* driver = nullptr;
+  void* const handle = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!handle || dlinfo(handle, RTLD_DI_LINKMAP, &driver)) return !handle;
+  bool told = false;
+  for (const Library& library : Library::loaded()) {
+    if (!library.contains(driver->l_ld)) continue;
+    library.visit_imports([&](const Import& import) {
+      const std::string_view name = import.name;
+      if (name != "getenv" && name != "secure_getenv") return;
+      overwrite(import.slot, reinterpret_cast<void*>(variable_for_driver));
+      told = true;
+    });
+  }
+  return told;
+}
 
 }  // namespace
 
 void bind_card(nb::module_& m) {
   m.def("simulated_device", [] { return simulated_device; });
   m.def("set_simulated_device", [](int device) { simulated_device = device; });
-  m.def("simulated_device_entry", [] { return reinterpret_cast<uintptr_t>(get_simulated_device); });
+  m.def("simulated_device_entry", [](nb::handle card, nb::handle raise) {
+    cupys_card = &nb::cast<Card&>(card.inc_ref());
+    refuse = raise.inc_ref().ptr();
+    return reinterpret_cast<uintptr_t>(get_simulated_device);
+  });
+  m.def("hide_real_gpus", hide_real_gpus);
   m.def("new_handle", new_handle);
 
   allocation_row.define(m, "AllocationRow", "start size device kind");
@@ -67,7 +107,10 @@ void bind_card(nb::module_& m) {
       .def("check_event_read", &Streams::check_event_read)
       .def("query_stream", &Streams::query_stream)
       .def("query_event", &Streams::query_event)
-      .def("query_device", &Streams::query_device);
+      .def("synchronize_stream", &Streams::synchronize_stream)
+      .def("synchronize_event", &Streams::synchronize_event)
+      .def("synchronize_device", &Streams::synchronize_device)
+      .def("stall", [](Streams& self, uint64_t stream) { self.backlog.stall(stream); });
   nb::class_<LaunchLimits>(m, "LaunchLimits", nb::is_final())
       .def(nb::init<Dims, Dims, uint32_t, uint32_t, uint32_t>(), "grid"_a, "block"_a, "threads"_a,
            "shared_bytes"_a, "shared_bytes_on_request"_a);
@@ -76,6 +119,13 @@ void bind_card(nb::module_& m) {
            "capacity"_a.none(), "total"_a, "limits"_a)
       .def_ro("streams", &Card::streams)
       .def_prop_ro("gpus", &Card::gpus)
+      .def("initialise", &Card::initialise)
+      .def("obstacle", &Card::obstacle)
+      .def("disregard", &Card::disregard)
+      .def("after_fork", &Card::after_fork)
+      .def("add_to_pool", &Card::add_to_pool)
+      .def("pool_bytes", &Card::pool_bytes)
+      .def("reset_pool_peak", &Card::reset_pool_peak)
       .def("charge", &Card::charge)
       .def("refund", &Card::refund)
       .def("used", &Card::used)

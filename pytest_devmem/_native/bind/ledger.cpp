@@ -5,6 +5,7 @@
 #include "attribution/operands.hpp"
 #include "attribution/threads.hpp"
 #include "bind/rows.hpp"
+#include "interpose/native_memory.hpp"
 
 namespace devmem {
 namespace {
@@ -30,10 +31,14 @@ nb::list live_guesses(int device) {
 // A block booked from Python. It is released when this object dies.
 class Booking {
  public:
-  Booking(int device, uint64_t address, uint64_t bytes) {
+  Booking(int device, uint64_t address, uint64_t bytes, Source source) {
     const Device index = checked_device(device);
+    // An allocator that is serving an array takes this memory, and the array is booked itself.
+    if (source == Source::direct && this_thread().in_upstream) return;
+    if (!index && address) forget_native_block(address);
     Request request{address, Amount::exactly(index ? (bytes + kGpuUnit - 1) & -kGpuUnit : bytes),
                     index};
+    request.source = source;
     block_ = track(request);
   }
   Booking(const Booking&) = delete;
@@ -43,7 +48,7 @@ class Booking {
   }
 
  private:
-  Block* block_;
+  Block* block_ = nullptr;
 };
 
 nb::object gpu_block_at(uint64_t address) {
@@ -65,8 +70,8 @@ uint64_t gpu_bytes_among(const std::vector<std::pair<uint64_t, uint64_t>>& seria
     const auto has_it = [&](auto range) {
       return range.first <= block.serial && block.serial < range.second;
     };
-    if (block.device && block.purpose != Purpose::cache && block.size.bytes <= largest &&
-        std::any_of(serials.begin(), serials.end(), has_it))
+    if (block.device && block.purpose != Purpose::cache && block.source != Source::pool &&
+        block.size.bytes <= largest && std::any_of(serials.begin(), serials.end(), has_it))
       bytes += block.size.bytes;
     return true;
   });
@@ -76,7 +81,8 @@ uint64_t gpu_bytes_among(const std::vector<std::pair<uint64_t, uint64_t>>& seria
 nb::list gpu_blocks() {
   std::vector<std::array<uint64_t, 3>> found;
   ledger.visit([&](const Block& block) {
-    if (block.device) found.push_back({block.serial, block.address, block.size.bytes});
+    if (block.device && block.source != Source::pool)
+      found.push_back({block.serial, block.address, block.size.bytes});
     return true;
   });
   nb::list rows;
@@ -131,8 +137,14 @@ void bind_ledger(nb::module_& m) {
   guess_row.define(m, "GuessRow", "name site op size unbounded allocations transferred at_high");
   stats_row.define(m, "DeviceStats", "current peak num_allocs largest_alloc_size");
   extent_row.define(m, "Extent", "serial address size");
+  nb::enum_<Source>(m, "Source")
+      .value("array", Source::array)
+      .value("native", Source::native)
+      .value("direct", Source::direct)
+      .value("pool", Source::pool);
   nb::class_<Booking>(m, "Booking")
-      .def(nb::init<int, uint64_t, uint64_t>(), "device"_a, "address"_a, "size"_a)
+      .def(nb::init<int, uint64_t, uint64_t, Source>(), "device"_a, "address"_a, "size"_a,
+           "source"_a = Source::array)
       .def("release", &Booking::release);
 
   m.def("memory_info", [](int device) {

@@ -12,6 +12,7 @@ NB_MODULE(_native, m) {
   bind_recorder(m);
   bind_op_hooks(m);
   bind_host_memory(m);
+  bind_native_memory(m);
   bind_cupy_allocator(m);
   bind_torch_allocator(m);
   bind_torch_calls(m);

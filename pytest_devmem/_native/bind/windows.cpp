@@ -113,24 +113,25 @@ nb::list usage_rows(const Window& window, nb::handle op_name) {
   for (size_t device = 0; device < window.devices.size(); device++) {
     const Usage& usage = window.devices[device];
     const nb::list ops = op_rows(usage, op_name);
-    if (!usage.total && !usage.transferred && !ops.size()) continue;
+    if (!usage.total && !usage.allocations && !usage.transferred && !ops.size()) continue;
     devices.append(usage_row(
         device, to_python(usage.level.peak()), usage.level.live(), usage.total, usage.allocations,
         usage.allocations_low, usage.transferred, usage.transferred_low, usage.estimated,
         usage.unbounded ? nb::none() : nb::cast(usage.slack), grouped(usage.at_peak, opener),
         grouped(usage.retained, opener), ops, top_lines(usage.timeline), by_purpose(usage.at_peak),
-        guesses_of(usage), usage.fullest, usage.fullest_high, thread_peaks(usage)));
+        guesses_of(usage), usage.fullest, usage.fullest_high, thread_peaks(usage),
+        usage.arrays_peak));
   }
   return devices;
 }
 
 class OpenWindow {
  public:
-  OpenWindow(bool with_curve, bool with_stacks, bool with_costs) {
+  OpenWindow(bool with_curve, bool with_stacks, bool with_costs, uint32_t owner) {
     window_.with_costs = with_costs;
     window_.with_curve = with_curve;
     window_.with_stacks = with_stacks;
-    window_.opener = this_thread().op.requester.native_id;
+    window_.opener = owner ? owner : this_thread().op.requester.native_id;
     ledger.open(window_);
   }
   OpenWindow(const OpenWindow&) = delete;
@@ -221,7 +222,7 @@ class OpenWindow {
   std::vector<Block> live_blocks() const {
     std::vector<Block> blocks;
     ledger.visit([&](const Block& block) {
-      if (window_.owns(block)) blocks.push_back(block);
+      if (window_.counts(block)) blocks.push_back(block);
       return block.serial >= window_.first;
     });
     return blocks;
@@ -239,7 +240,7 @@ nb::list live_groups(int device) {
   const Device index = checked_device(device);
   std::vector<Held> blocks;
   ledger.visit([&](const Block& block) {
-    if (block.device == index) blocks.emplace_back(block);
+    if (block.device == index && !block.outer) blocks.emplace_back(block);
     return true;
   });
   return grouped(blocks, 0);
@@ -254,12 +255,12 @@ void bind_windows(nb::module_& m) {
   usage_row.define(m, "UsageRow",
                    "device peak live total allocations allocations_low transferred "
                    "transferred_low estimated slack at_peak retained ops timeline purposes "
-                   "guesses fullest fullest_high thread_peaks");
+                   "guesses fullest fullest_high thread_peaks arrays_peak");
   define_op_rows(m);
   live_row.define(m, "LiveRow", "device address size site op shape imported callers");
   nb::class_<OpenWindow>(m, "Window")
-      .def(nb::init<bool, bool, bool>(), "with_curve"_a, "with_stacks"_a = false,
-           "with_costs"_a = true)
+      .def(nb::init<bool, bool, bool, uint32_t>(), "with_curve"_a, "with_stacks"_a = false,
+           "with_costs"_a = true, "owner"_a = 0)
       .def_prop_ro("with_stacks", &OpenWindow::with_stacks)
       .def("stop", &OpenWindow::stop)
       .def("close", &OpenWindow::close, "op_name"_a = nb::none())
@@ -273,6 +274,7 @@ void bind_windows(nb::module_& m) {
       .def("collect", &OpenWindow::collect);
   // An exception in one of Python's exit handlers leaves the status 0. This runs after them all.
   m.def("exit_with_failure", [] { Py_AtExit([] { exit(1); }); });
+  m.def("thread_id", [] { return this_thread().op.requester.native_id; });
   m.def("live_groups", live_groups);
   m.def("callers", sites_of);
   m.def("note_collection",

@@ -3,11 +3,15 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace devmem {
 namespace {
 
 using std::to_string;
+
+constexpr int kInitializationError = 3, kNoDevice = 100;
+constexpr int kReservedNow = 5;  // Then come its peak, the bytes in use, and their peak.
 
 std::string to_text(Dims dims) {
   return "(" + to_string(dims[0]) + ", " + to_string(dims[1]) + ", " + to_string(dims[2]) + ")";
@@ -27,7 +31,57 @@ std::string excess(const char* what, uint64_t amount, uint64_t most) {
 }  // namespace
 
 Card::Card(int gpus, std::optional<uint64_t> capacity, uint64_t total, LaunchLimits limits)
-    : capacity_(capacity.value_or(kTorchEnd)), total_(total), limits_(limits), used_(gpus) {}
+    : capacity_(capacity.value_or(kTorchEnd)),
+      total_(total),
+      limits_(limits),
+      used_(gpus),
+      pools_(gpus) {}
+
+int Card::gpus() {
+  if (visible_ >= 0) return visible_;
+  const int all = static_cast<int>(used_.size());
+  const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (!listed || listed == disregarded_) return all;
+  std::set<long> numbers;  // CUDA stops at the first entry that names no device.
+  for (char* end = nullptr;; listed = end + 1) {
+    const long number = std::strtol(listed, &end, 10);
+    if (end == listed || number < 0 || number >= all) break;
+    if (!numbers.insert(number).second) return 0;
+    while (*end == ' ') end++;
+    if (*end != ',') break;
+  }
+  return static_cast<int>(numbers.size());
+}
+
+int Card::initialise() {
+  if (visible_ < 0 && !(visible_ = gpus())) obstacle_ = kNoDevice;
+  return obstacle_;
+}
+
+void Card::after_fork() {
+  if (visible_ > 0) obstacle_ = kInitializationError;
+}
+
+void Card::add_to_pool(int device, int64_t bytes) {
+  const std::lock_guard guard(mutex_);
+  auto& [reserved, most_reserved, used, most_used] = pools_.at(device);
+  reserved = used += bytes;
+  most_reserved = std::max(most_reserved, reserved);
+  most_used = std::max(most_used, used);
+}
+
+std::optional<uint64_t> Card::pool_bytes(size_t device, int attribute) {
+  const std::lock_guard guard(mutex_);
+  const size_t index = attribute - kReservedNow;
+  return device < pools_.size() && index < 4 ? std::optional(pools_[device][index]) : std::nullopt;
+}
+
+void Card::reset_pool_peak(size_t device, int attribute) {
+  const std::lock_guard guard(mutex_);
+  const size_t index = attribute - kReservedNow;
+  if (device < pools_.size() && (index == 1 || index == 3))
+    pools_[device][index] = pools_[device][index - 1];
+}
 
 bool Card::charge(int device, uint64_t bytes) {
   const std::lock_guard guard(mutex_);

@@ -44,13 +44,26 @@ class Card {
 
   // With no `capacity`, nothing is refused. `total` is the memory that each GPU reports.
   Card(int gpus, std::optional<uint64_t> capacity, uint64_t total, LaunchLimits limits);
-  int gpus() const { return static_cast<int>(used_.size()); }
+
+  // CUDA reads CUDA_VISIBLE_DEVICES at its first use, and then refuses any child that is forked.
+  // These two give its status.
+  int initialise();
+  int obstacle() const { return obstacle_.load(std::memory_order_relaxed); }
+  int gpus();  // the visible ones, as of now if CUDA has not been used
+  // This value of the variable was meant for real cards, and hides no simulated one.
+  void disregard(std::string visible) { disregarded_ = std::move(visible); }
+  void after_fork();
 
   // Counts bytes against a card's capacity. Returns false if they do not fit.
   bool charge(int device, uint64_t bytes);
   void refund(int device, uint64_t bytes);
   uint64_t used(int device);
   std::pair<uint64_t, uint64_t> free_and_total();  // of the current device
+
+  // The pool of cudaMallocAsync. `attribute` is a cudaMemPoolAttr, and only some count bytes.
+  void add_to_pool(int device, int64_t bytes);
+  std::optional<uint64_t> pool_bytes(size_t device, int attribute);
+  void reset_pool_peak(size_t device, int attribute);
 
   // The addresses in use. These calls charge nothing.
   void add(const Allocation& allocation);
@@ -84,6 +97,9 @@ class Card {
   const uint64_t capacity_, total_;
   const LaunchLimits limits_;
   std::vector<uint64_t> used_;
+  std::vector<std::array<uint64_t, 4>> pools_;  // from kReservedNow on
+  std::optional<std::string> disregarded_;
+  std::atomic<int> visible_{-1}, obstacle_{0};
   std::map<uint64_t, Allocation> allocations_;
   std::map<uint64_t, uint64_t> requested_shared_;  // by kernel
 };

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "attribution/sites.hpp"
 #include "card/stand_ins.hpp"
 #include "card/torch_ops.hpp"
 #include "ledger/records.hpp"
@@ -14,20 +15,26 @@ namespace devmem {
 namespace {
 
 constexpr int kSuccess = 0, kInvalidValue = 1, kOutOfMemory = 2, kInvalidConfiguration = 9,
-              kInvalidDevice = 101;
+              kInvalidDevice = 101, kNotReady = 600;
 
 Card* card = nullptr;
-std::atomic<uint64_t> async_bytes[kDevices];
 
 // Devices
 
 int get_device(int* device) {
   attach_new_libraries();  // An extension asks for the device before it launches a kernel.
   *device = simulated_device;
-  return kSuccess;
+  return card->obstacle();
+}
+
+int count_devices(int* count) {
+  const int status = card->initialise();
+  *count = status ? 0 : card->gpus();
+  return status;
 }
 
 int set_device(int device) {
+  if (const int status = card->initialise()) return status;
   if (device < 0 || device >= card->gpus()) return kInvalidDevice;
   simulated_device = device;
   return kSuccess;
@@ -80,13 +87,13 @@ int release_now(uint64_t address) {
 int allocate_async(uint64_t* address, uint64_t size, uint64_t stream) {
   if (const int status = card->streams.admit(stream)) return status;
   const int status = allocate(address, size);
-  if (const auto made = card->find(*address)) async_bytes[made->device] += made->size;
+  if (const auto made = card->find(*address)) card->add_to_pool(made->device, made->size);
   return status;
 }
 
 int release_async(uint64_t address, uint64_t stream) {
   if (const int status = card->streams.admit(stream)) return status;
-  if (const auto old = card->find(address)) async_bytes[old->device] -= old->size;
+  if (const auto old = card->find(address)) card->add_to_pool(old->device, -old->size);
   return release(address);
 }
 
@@ -97,9 +104,13 @@ int default_pool(uint64_t* pool, int device) {
 }
 
 int pool_attribute(uint64_t pool, int attribute, uint64_t* value) {
-  constexpr int kReserved = 5;  // This and the next three count bytes. No peak is kept.
-  if (attribute < kReserved || pool - 1 >= kDevices) return kInvalidValue;
-  *value = async_bytes[pool - 1];
+  const auto bytes = card->pool_bytes(pool - 1, attribute);
+  *value = bytes.value_or(0);
+  return bytes ? kSuccess : kInvalidValue;
+}
+
+int set_pool_attribute(uint64_t pool, int attribute) {
+  card->reset_pool_peak(pool - 1, attribute);
   return kSuccess;
 }
 
@@ -217,6 +228,16 @@ int exchange_capture_mode(int* mode) {
 
 int record_event(uint64_t event, uint64_t stream) { return card->streams.record(event, stream, 0); }
 
+int record_for_allocator(uint64_t event, uint64_t stream) {
+  note_allocator_event(card->streams.backlog, event);
+  return record_event(event, stream);
+}
+
+int query_for_allocator(uint64_t event) {
+  const int status = card->streams.query_event(event);
+  return !status && card->streams.backlog.is_stalled(event) ? kNotReady : status;
+}
+
 int destroy_event(uint64_t event) {
   card->streams.forget_event(event);
   return kSuccess;
@@ -326,7 +347,9 @@ Card& attached_card() { return *card; }
 
 void add_runtime_stand_ins(Card& shared) {
   card = &shared;
+  lingering_cause = intern_name("record_stream");
   add("cudaGetDevice", get_device);
+  for (const char* name : {"cudaGetDeviceCount", "cuDeviceGetCount"}) add(name, count_devices);
   add("cudaSetDevice", set_device);
   add("cuDeviceGet", device_by_number);
   add("cudaDeviceCanAccessPeer", can_access_peer);
@@ -337,6 +360,7 @@ void add_runtime_stand_ins(Card& shared) {
   add("cudaFreeAsync", release_async);
   add("cudaDeviceGetDefaultMemPool", default_pool);
   add("cudaMemPoolGetAttribute", pool_attribute);
+  add("cudaMemPoolSetAttribute", set_pool_attribute);
   add("cuMemAddressReserve", reserve_addresses);
   add("cuMemAddressFree", free_addresses);
   add("cuMemCreate", create_piece);
@@ -360,11 +384,14 @@ void add_runtime_stand_ins(Card& shared) {
   add("cudaEventRecordWithFlags", on_streams<&Streams::record, uint64_t, uint64_t, unsigned>);
   add("cudaStreamWaitEvent", on_streams<&Streams::wait, uint64_t, uint64_t, unsigned>);
   add("cudaEventDestroy", destroy_event);
-  add("cudaDeviceSynchronize", on_streams<&Streams::query_device>);
-  for (const char* name : {"cudaStreamSynchronize", "cudaStreamQuery"})
-    add(name, on_streams<&Streams::query_stream, uint64_t>);
-  for (const char* name : {"cudaEventSynchronize", "cudaEventQuery"})
-    add(name, on_streams<&Streams::query_event, uint64_t>);
+  add("cudaDeviceSynchronize", on_streams<&Streams::synchronize_device>);
+  add("cudaStreamSynchronize", on_streams<&Streams::synchronize_stream, uint64_t>);
+  add("cudaEventSynchronize", on_streams<&Streams::synchronize_event, uint64_t>);
+  add("cudaStreamQuery", on_streams<&Streams::query_stream, uint64_t>);
+  add("cudaEventQuery", on_streams<&Streams::query_event, uint64_t>);
+  add("allocator:cudaEventRecord", record_for_allocator);
+  add("allocator:cudaEventRecordWithFlags", record_for_allocator);
+  add("allocator:cudaEventQuery", query_for_allocator);
   add("cudaMemset", fill);
   add("cudaMemsetAsync", fill_async);
   add("__cudaPushCallConfiguration", push_configuration);

@@ -65,6 +65,7 @@ void Streams::destroy(uint64_t stream) {
   const std::lock_guard guard(mutex_);
   if (const Shared own = capture_of(stream); own && own->origin == stream) release(own);
   settings_.erase(stream);
+  backlog.forget(stream);
 }
 
 std::pair<int, int> Streams::settings(uint64_t stream) {
@@ -142,6 +143,7 @@ int Streams::record(uint64_t event, uint64_t stream, unsigned flags) {
   const std::lock_guard guard(mutex_);
   if (const int status = check_use(stream)) return status;
   forget_event(event);
+  backlog.record(event, stream);
   if (const Shared own = capture_of(stream); own && !(flags & kExternal))
     captured_events_[event] = {own, own->follows[stream]};
   else
@@ -151,6 +153,7 @@ int Streams::record(uint64_t event, uint64_t stream, unsigned flags) {
 
 int Streams::wait(uint64_t stream, uint64_t event, unsigned flags) {
   const std::lock_guard guard(mutex_);
+  backlog.wait(stream, event);
   const Shared own = capture_of(stream);
   const auto found = captured_events_.find(event);
   if (found == captured_events_.end()) {
@@ -174,9 +177,11 @@ void Streams::forget_event(uint64_t event) {
   const std::lock_guard guard(mutex_);
   captured_events_.erase(event);
   plain_events_.erase(event);
+  backlog.forget(event);
 }
 
 int Streams::admit(uint64_t stream) {
+  backlog.queue(stream);
   if (!capturing_) return 0;
   const std::lock_guard guard(mutex_);
   // A stream that takes work has to rejoin its capture's origin.
@@ -217,11 +222,24 @@ int Streams::query_event(uint64_t event) {
   return status ? status : check_unsafe_call();
 }
 
-int Streams::query_device() {
+int Streams::synchronize_stream(uint64_t stream) {
+  const int status = query_stream(stream);
+  if (!status) backlog.reach(stream);
+  return status;
+}
+
+int Streams::synchronize_event(uint64_t event) {
+  const int status = query_event(event);
+  if (!status) backlog.reach(event);
+  return status;
+}
+
+int Streams::synchronize_device() {
   const std::lock_guard guard(mutex_);
   int status = 0;
   for (const auto& [member, capture] : captured_)
     if (capture->device == simulated_device) status = capture->invalidate(kUnsupported);
+  if (!status) backlog.reach_device();
   return status;
 }
 

@@ -12,6 +12,8 @@
 #include <mutex>
 #include <set>
 
+#include "card/backlog.hpp"
+
 namespace devmem {
 
 extern thread_local int simulated_device;
@@ -50,7 +52,11 @@ class Streams {
   // Captured work is not running, so the host can neither wait for it nor ask if it is done.
   int query_stream(uint64_t stream);
   int query_event(uint64_t event);
-  int query_device();
+  int synchronize_stream(uint64_t stream);
+  int synchronize_event(uint64_t event);
+  int synchronize_device();
+
+  Backlog backlog;
 
  private:
   struct Capture;

@@ -8,10 +8,12 @@
 #include "bind/bindings.hpp"
 #include "card/stand_ins.hpp"
 #include "card/torch_ops.hpp"
-#include "interpose/imports.hpp"
+#include "interpose/direct_gpu.hpp"
 
 namespace devmem {
 namespace {
+
+using namespace std::string_literals;
 
 struct Attached {
   std::mutex mutex;
@@ -94,8 +96,13 @@ void attach_new_libraries() {
         starts_with(library.file(), "libtorch") || starts_with(library.file(), "libc10");
     if (!is_torch && !library.needs("libc10_cuda.so") && !library.needs("libtorch_cuda.so"))
       continue;
+    const bool is_allocator = library.file() == "libc10_cuda.so";
     library.visit_imports([&](const Import& import) {
-      if (void* function = replacement(import, is_torch)) overwrite(import.slot, function);
+      void* function = is_allocator ? stand_in_for(("allocator:"s + import.name).c_str()) : nullptr;
+      if (!function) function = replacement(import, is_torch);
+      if (!function) return;
+      overwrite(import.slot, function);
+      count_direct_gpu_calls(library, import, function);
     });
   }
   attached.loads = loads;

@@ -372,6 +372,20 @@ void retire(Allocator& self) {
 
 }  // namespace
 
+PyObject* book_direct(const std::function<PyObject*()>& allocate) {
+  const InUpstream inside{this_thread()};
+  PyObject* const pointer = allocate();
+  if (inside.was || !pointer || !PyObject_TypeCheck(pointer, pointer_type)) return pointer;
+  Request request{0, Amount::exactly(as_pointer(pointer)->mem->size)};
+  request.source = Source::direct;
+  try {
+    return book(nb::steal(pointer), request).release().ptr();
+  } catch (nb::python_error& error) {
+    error.restore();
+    return nullptr;
+  }
+}
+
 void bind_cupy_allocator(nb::module_& m) {
   static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)}, {}};
   nb::class_<Allocator>(m, "CupyAllocator", nb::type_slots(slots), nb::is_weak_referenceable(),

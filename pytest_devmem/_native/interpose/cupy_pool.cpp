@@ -26,6 +26,7 @@ std::array<Watched, 6> watched = {{{"malloc", 0},
                                    {"n_free_blocks", 0},
                                    {"used_bytes", -1},
                                    {"free_bytes", +1}}};
+constexpr size_t kMalloc = 0;
 int (*current_device)(int);
 
 PyObject* corrected(PyObject* bytes, PyObject* pool, int sign) {
@@ -38,7 +39,8 @@ PyObject* corrected(PyObject* bytes, PyObject* pool, int sign) {
 template <size_t I>
 PyObject* call_watched(PyObject* pool, void* a, void* b, void* c) {
   if (!Arenas::growing) Arenas::release_free_regions_of(pool);
-  PyObject* result = watched[I].original(pool, a, b, c);
+  const auto call = [&] { return watched[I].original(pool, a, b, c); };
+  PyObject* result = I == kMalloc ? book_direct(call) : call();
   return result && watched[I].idle ? corrected(result, pool, watched[I].idle) : result;
 }
 

@@ -1,6 +1,5 @@
 // Asks Python before any library creates, overwrites, renames or removes a file.
 // Python's own calls, PyTorch's and HDF5's all reach the C library through the linker's slots.
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -9,7 +8,6 @@
 #include <cstdarg>
 #include <cstring>
 #include <map>
-#include <set>
 
 #include "bind/bindings.hpp"
 #include "compat.hpp"
@@ -97,25 +95,12 @@ int make_folder(const char* path, mode_t mode) {
   return may("create", AT_FDCWD, path) ? mkdir(path, mode) : -1;
 }
 
-void watch_new_libraries();
-
-// Python calls this as soon as it has loaded an extension, and before any of its code runs.
-void* find_function(void* library, const char* name) {
-  try {
-    watch_new_libraries();
-  } catch (const std::exception&) {
-    return nullptr;  // The import fails, as the extension's files could not be watched.
-  }
-  return dlsym(library, name);
-}
-
 template <typename Function>
 void* entry(Function* function) {
   return reinterpret_cast<void*>(function);
 }
 
-// Callers hold the GIL, which guards the tables here.
-void watch_new_libraries() {
+void watch(const Library& library) {
   static const auto& stand_ins = *new std::map<std::string_view, void*>{
       {"open", entry(open_path)},         {"open64", entry(open_path)},
       {"openat", entry(open_at)},         {"openat64", entry(open_at)},
@@ -125,24 +110,10 @@ void watch_new_libraries() {
       {"unlink", entry(unlink_path)},     {"unlinkat", entry(unlink_at)},
       {"rename", entry(rename_path)},     {"renameat", entry(rename_at)},
       {"remove", entry(remove_path)},     {"mkdir", entry(make_folder)}};
-  static auto& seen = *new std::set<std::pair<uintptr_t, std::string>>;
-  static uint64_t loads = 0;
-  if (loads == Library::loads()) return;
-  loads = Library::loads();
-  Dl_info ours;
-  dladdr(entry(open_path), &ours);
-  for (const Library& library : Library::loaded()) {
-    if (!seen.emplace(library.base(), library.path()).second) continue;
-    if (library.path() == ours.dli_fname) continue;
-    const bool is_python = library.path().empty() || library.file().rfind("libpython", 0) == 0;
-    library.visit_imports([&](const Import& import) {
-      if (!import.foreign) return;
-      if (const auto at = stand_ins.find(import.name); at != stand_ins.end())
-        overwrite(import.slot, at->second);
-      else if (is_python && !std::strcmp(import.name, "dlsym"))
-        overwrite(import.slot, entry(find_function));
-    });
-  }
+  library.visit_imports([&](const Import& import) {
+    const auto at = import.foreign ? stand_ins.find(import.name) : stand_ins.end();
+    if (at != stand_ins.end()) overwrite(import.slot, at->second);
+  });
 }
 
 }  // namespace
@@ -151,7 +122,7 @@ void bind_file_changes(nb::module_& m) {
   m.def(
       "watch_file_changes",
       [](nb::object ask) {
-        if (!ask.is_none()) watch_new_libraries();
+        if (!ask.is_none()) patch_every_library(watch);
         Py_XDECREF(listener.exchange(ask.is_none() ? nullptr : ask.release().ptr()));
       },
       "ask"_a.none());

@@ -3,6 +3,7 @@
 #include "attribution/tensors.hpp"
 #include "bind/rows.hpp"
 #include "interpose/host_debug.hpp"
+#include "interpose/native_memory.hpp"
 
 namespace devmem {
 namespace {
@@ -88,13 +89,17 @@ size_t padded(size_t size, uint8_t modes) {
   return std::max(size, size + 2 * debug::pad(modes));  // an overflow fails as the size itself
 }
 
+void* numpy_malloc(size_t size) {
+  return unbooked(size, [&] { return numpy.malloc(numpy.context, size); });
+}
+
 [[gnu::noinline]] void* malloc_with(uint8_t modes, size_t size) {
-  return book(numpy.malloc(numpy.context, padded(size, modes)), size, modes, false, true);
+  return book(numpy_malloc(padded(size, modes)), size, modes, false, true);
 }
 
 [[gnu::flatten]] void* tracked_malloc(void*, size_t size) {
   const uint8_t modes = debug_modes.load(std::memory_order_relaxed);
-  if (!modes) return book(numpy.malloc(numpy.context, size), size, 0, false, true);
+  if (!modes) return book(numpy_malloc(size), size, 0, false, true);
   return malloc_with(modes, size);
 }
 
@@ -102,7 +107,8 @@ void* tracked_calloc(void*, size_t count, size_t each) {
   const uint8_t modes = debug_modes.load(std::memory_order_relaxed);
   size_t size;
   if (__builtin_mul_overflow(count, each, &size)) return nullptr;
-  return book(numpy.calloc(numpy.context, padded(size, modes), 1), size, modes, true, true);
+  void* raw = unbooked(size, [&] { return numpy.calloc(numpy.context, padded(size, modes), 1); });
+  return book(raw, size, modes, true, true);
 }
 
 void check_guards(const Block& block) {
@@ -119,8 +125,9 @@ void* tracked_realloc(void*, void* data, size_t size) {
   const size_t pad = debug::pad(modes), kept = old ? old->size.bytes : size;
   const SiteId site = old ? old->origin.site : 0;
   if (modes) check_guards(*old);
-  char* raw = static_cast<char*>(numpy.realloc(
-      numpy.context, pad ? static_cast<char*>(data) - pad : data, padded(size, modes)));
+  void* const old_raw = pad ? static_cast<char*>(data) - pad : data;
+  char* raw = static_cast<char*>(
+      unbooked(size, [&] { return numpy.realloc(numpy.context, old_raw, padded(size, modes)); }));
   if (old) raw ? ledger.release(old, op) : ledger.rekey(old);
   if (raw && modes & debug::kNan && size > kept)
     std::memset(raw + pad + kept, debug::kNanByte, size - kept);

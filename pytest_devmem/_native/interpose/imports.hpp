@@ -25,6 +25,10 @@ class Library {
   const std::string& path() const { return path_; }
   std::string_view file() const { return std::string_view(path_).substr(path_.rfind('/') + 1); }
   uintptr_t base() const { return base_; }
+  bool contains(const void* address) const {
+    return reinterpret_cast<uintptr_t>(address) - start_ < end_ - start_;
+  }
+  bool is_python() const { return path_.empty() || file().rfind("libpython", 0) == 0; }
   bool needs(std::string_view soname) const;
   void visit_imports(const std::function<void(const Import&)>& visit) const;
 
@@ -33,7 +37,17 @@ class Library {
   uintptr_t address(int64_t tag) const;
 
   std::string path_;
-  uintptr_t base_ = 0, dynamic_ = 0;
+  uintptr_t base_ = 0, dynamic_ = 0, start_ = UINTPTR_MAX, end_ = 0;
 };
+
+// Calls `patch` once for each library but our own: now for those that are loaded, and for later
+// ones before Python runs any of their code. It needs the GIL.
+void patch_every_library(void (*patch)(const Library&));
+// Catches up on the libraries that native code has loaded by itself. It needs the GIL.
+void patch_new_libraries();
+
+// The function that the loader binds a name to. Taking its address may instead give a stub in the
+// main program, which jumps through that program's own slot.
+void* definition_of(const char* name);
 
 }  // namespace devmem

@@ -155,7 +155,7 @@ struct Redirect {
   PyObject* target;
   Convention convention;
 };
-constexpr size_t kMaxRedirects = 2;
+constexpr size_t kMaxRedirects = 12;
 Redirect redirects[kMaxRedirects];
 size_t redirect_count = 0;
 
@@ -163,25 +163,30 @@ template <size_t I>
 PyObject* redirected(PyObject*, void* args, void* count_or_kwargs, PyObject* names) {
   const auto& [target, convention] = redirects[I];
   if (convention == Convention::self_only) return PyObject_CallNoArgs(target);
-  if (convention == Convention::tuple_dict)
+  if (convention == Convention::tuple) count_or_kwargs = nullptr;
+  if (convention == Convention::tuple || convention == Convention::tuple_dict)
     return PyObject_Call(target, static_cast<PyObject*>(args),
                          static_cast<PyObject*>(count_or_kwargs));
   return PyObject_Vectorcall(target, static_cast<PyObject**>(args),
-                             reinterpret_cast<size_t>(count_or_kwargs), names);
+                             reinterpret_cast<size_t>(count_or_kwargs),
+                             convention == Convention::array ? nullptr : names);
+}
+
+template <size_t... I>
+constexpr auto make_redirected(std::index_sequence<I...>) {
+  return std::array{redirected<I>...};
 }
 
 nb::object redirect(nb::handle function, nb::handle target) {
+  static constexpr auto entries = make_redirected(std::make_index_sequence<kMaxRedirects>());
   PyMethodDef* method = PyCFunction_Check(function.ptr()) ? method_of(function.ptr()) : nullptr;
   const auto convention = convention_of(method);
-  if (redirect_count == kMaxRedirects ||
-      (convention != Convention::self_only && convention != Convention::tuple_dict &&
-       convention != Convention::array_names))
+  if (redirect_count == kMaxRedirects || !convention || convention == Convention::one)
     throw nb::type_error("this function cannot be redirected");
   nb::object original =
       nb::steal(PyCFunction_New(&remember(method), PyCFunction_GET_SELF(function.ptr())));
   redirects[redirect_count] = {target.inc_ref().ptr(), *convention};
-  overwrite(&method->ml_meth,
-            reinterpret_cast<void*>(redirect_count++ ? redirected<1> : redirected<0>));
+  overwrite(&method->ml_meth, reinterpret_cast<void*>(entries[redirect_count++]));
   return original;
 }
 

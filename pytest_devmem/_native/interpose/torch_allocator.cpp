@@ -9,12 +9,16 @@
 
 #include "attribution/tensors.hpp"
 #include "bind/bindings.hpp"
+#include "card/backlog.hpp"
 #include "interpose/imports.hpp"
+#include "interpose/native_memory.hpp"
 
 namespace devmem {
 namespace {
 
 constexpr std::string_view kReport = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
+constexpr std::string_view kDivisions =
+    "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig24roundup_power2_divisionsEm";
 constexpr size_t kAllocateSlot =
     2;  // c10::Allocator's first virtual function after its destructors
 constexpr int8_t kCuda = 1;
@@ -32,6 +36,7 @@ struct DataPtr {
 
 DataPtr (*torch_allocate)(void*, size_t);
 void (*torch_report)(void*, int64_t, size_t, size_t, TorchDevice);
+size_t (*power2_divisions)(size_t);
 void* const* current_allocator = nullptr;
 void* observed_allocator = nullptr;
 std::atomic<uint64_t> unreported{0};
@@ -91,17 +96,27 @@ std::optional<Model> take_model(const Thread& thread, uint64_t bytes) {
 
 uint64_t rounded(uint64_t bytes) { return (bytes + kGpuUnit - 1) & -kGpuUnit; }
 
+// The setting `roundup_power2_divisions` cuts the range between two powers of two into steps.
+uint64_t taken_for(uint64_t bytes) {
+  const uint64_t divisions = power2_divisions ? power2_divisions(bytes) : 0;
+  if (divisions < 2 || bytes <= kGpuUnit * divisions) return rounded(bytes);
+  const uint64_t step =
+      std::max<uint64_t>(1, (uint64_t{1} << (63 - __builtin_clzll(bytes))) / divisions);
+  return (bytes + step - 1) / step * step;
+}
+
 Amount size_of_request(const Thread& thread, uint64_t bytes) {
   const std::optional<Model> model = take_model(thread, bytes);
-  if (!model) return Amount::exactly(rounded(bytes));
+  if (!model) return Amount::exactly(taken_for(bytes));
   Ledger::next_model() = {model->name, !model->high};
-  return {rounded(bytes), rounded(model->low), rounded(model->high.value_or(bytes)), 0};
+  return {taken_for(bytes), taken_for(model->low), taken_for(model->high.value_or(bytes)), 0};
 }
 
 void book(uint64_t address, Device device, uint64_t bytes, bool may_wait) {
   Thread& thread = this_thread();
   if (thread.in_upstream) return;  // CuPy takes its memory from PyTorch, and books it itself.
   Request request{address, size_of_request(thread, bytes), device};
+  request.padding = request.size.bytes - std::min(request.size.bytes, rounded(bytes));
   if (request.size.modelled()) {
     request.purpose = Purpose::workspace;
     ledger.estimate(device,
@@ -145,6 +160,9 @@ DataPtr allocate(void* allocator, size_t bytes) {
 void report(void* data, int64_t bytes, size_t allocated, size_t reserved, TorchDevice on) {
   torch_report(data, bytes, allocated, reserved, on);
   const auto address = reinterpret_cast<uint64_t>(data);
+  const bool lingers = bytes <= 0 && linger_while_streams_use(address, op_at_free());
+  forget_allocator_events();
+  if (lingers) return;
   if (bytes <= 0) return ledger.release_keyed(address, op_at_free());
   if (on.type != kCuda || on.index < 0 || on.index + 1 >= kDevices) {
     unreported++;
@@ -171,15 +189,53 @@ bool observe_allocator(uintptr_t variable) {
     if (library.file() != "libc10_cuda.so") continue;
     library.visit_imports([&](const Import& import) {
       if (import.name == kReport) report_slot = import.slot;
+      if (import.name == kDivisions)
+        power2_divisions = reinterpret_cast<decltype(power2_divisions)>(*import.slot);
     });
   }
-  if (!report_slot) return false;
+  if (!report_slot || !power2_divisions) return false;
   torch_report = reinterpret_cast<decltype(torch_report)>(*report_slot);
   torch_allocate = reinterpret_cast<decltype(torch_allocate)>(functions[kAllocateSlot]);
   overwrite(report_slot, reinterpret_cast<void*>(report));
   overwrite(&functions[kAllocateSlot], reinterpret_cast<void*>(allocate));
   observed_allocator = *current_allocator;
   return true;
+}
+
+// The fields of c10::DataPtr. PyTorch's allocator of pinned memory gives each the same deleter.
+struct PinnedPointer {
+  void* data;
+  void (*deleter)(void*);
+  void* context;
+  TorchDevice device;
+  ~PinnedPointer() {}  // With a destructor, it is returned as c10::DataPtr is.
+};
+PinnedPointer (*torch_allocate_pinned)(void*, size_t);
+std::atomic<void (*)(void*)> torch_free_pinned;
+
+void free_pinned(void* context) {
+  ledger.release_keyed(reinterpret_cast<uint64_t>(context), op_at_free());
+  torch_free_pinned.load()(context);
+}
+
+// The allocator rounds each request up to a power of two.
+PinnedPointer allocate_pinned(void* allocator, size_t bytes) {
+  PinnedPointer pointer = torch_allocate_pinned(allocator, bytes);
+  const uint64_t taken = bytes > 1 ? uint64_t{2} << (63 - __builtin_clzll(bytes - 1)) : bytes;
+  Thread& thread = this_thread();
+  if (taken < kLeastNativeBytes || !pointer.context || thread.untracked) return pointer;
+  torch_free_pinned = std::exchange(pointer.deleter, free_pinned);
+  Request request{reinterpret_cast<uint64_t>(pointer.context), Amount::exactly(taken)};
+  request.source = Source::native;
+  track_tensor(thread, request, false);
+  return pointer;
+}
+
+void observe_pinned_allocator(uintptr_t allocator) {
+  void** functions = *reinterpret_cast<void***>(allocator);
+  torch_allocate_pinned =
+      reinterpret_cast<decltype(torch_allocate_pinned)>(functions[kAllocateSlot]);
+  overwrite(&functions[kAllocateSlot], reinterpret_cast<void*>(allocate_pinned));
 }
 
 std::vector<uint64_t> cached_tensors() {
@@ -212,6 +268,7 @@ void bind_torch_allocator(nb::module_& m) {
   m.def("set_stepping", set_stepping);
   m.def("cached_tensors", cached_tensors);
   m.def("observe_torch_allocator", observe_allocator);
+  m.def("observe_pinned_allocator", observe_pinned_allocator);
   m.def("torch_allocator_is_observed",
         [] { return observed_allocator && *current_allocator == observed_allocator; });
   m.def("unreported_torch_blocks", [] { return unreported.load(); });

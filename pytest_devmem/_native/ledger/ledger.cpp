@@ -2,17 +2,10 @@
 
 #include <pthread.h>
 
-#include <stdexcept>
-
 namespace devmem {
 namespace {
 
 constexpr size_t kSlab = 1024;
-
-template <typename T>
-void erase(std::vector<T*>& items, T& item) {
-  items.erase(std::remove(items.begin(), items.end(), &item), items.end());
-}
 
 }  // namespace
 
@@ -53,14 +46,23 @@ inline Block* Ledger::add(const Request& request, Op* op) {
   block->requester = request.requester;
   block->purpose = request.purpose;
   block->helped = 0;
+  block->source = request.source;
+  block->array_bytes = request.source == Source::array ? size.bytes - request.padding : 0;
+  block->outer = nullptr;
+  block->released = false;
+  if (device && request.source >= Source::direct)
+    begin_outer(*block);
+  else if (device && !outers_.empty())
+    block->outer = outer_at(request.address);
   if (size.modelled()) {
     block->model = std::exchange(next_model(), {});
     margins_[device] += size.high - size.bytes;
   }
+  if (request.source == Source::pool) op = nullptr;  // The ops have counted its tensors.
   if (request.helping) op = training_.join_backward(*block, op, in_doubt_);
 
   DeviceStats& stats = stats_[device];
-  stats.current += size.bytes;
+  if (!block->outer) stats.current += size.bytes;
   stats.peak = std::max(stats.peak, stats.current);
   stats.num_allocs++;
   stats.largest_alloc_size = std::max(stats.largest_alloc_size, size.bytes);
@@ -91,11 +93,12 @@ inline Block* Ledger::add(const Request& request, Op* op) {
 
 inline void Ledger::remove(Block* block, Op* op) {
   if (block->purpose != Purpose::none) training_.end_tensor(*block, op);
-  stats_[block->device].current -= block->size.bytes;
+  if (!block->outer) stats_[block->device].current -= block->size.bytes;
   if (block->size.modelled()) margins_[block->device] -= block->size.high - block->size.bytes;
   const bool collected =
       collector_ != std::thread::id() && collector_ == std::this_thread::get_id();
   for (Window* window : windows_) window->remove(*block, collected);
+  if (block->source == Source::pool) op = nullptr;
   for (; op && block->charged && block->thread == op->thread; op = op->outer) {
     // A later op of the same thread can only have run inside one of this op's callbacks.
     if (block->op_serial < op->serial || block->serial < op->first_block) continue;
@@ -112,6 +115,8 @@ inline void Ledger::remove(Block* block, Op* op) {
   block->serial = 0;  // This tells a remembered search that its block is gone.
   block->older = spare_;
   spare_ = block;
+  if (Block* outer = block->outer; outer && outer->released && end_outer(*outer))
+    remove_slowly(outer, nullptr);
 }
 
 std::optional<Block> Ledger::gpu_block_at(uint64_t address) {
@@ -120,7 +125,8 @@ std::optional<Block> Ledger::gpu_block_at(uint64_t address) {
   const bool holds = last.block && last.address == address && last.block->serial == last.serial;
   for (Block* block = newest_; block; block = block->older) {
     if (holds && block->serial < last.next_serial) block = last.block;
-    if (block->device && address - block->address < block->size.bytes) {
+    if (block->device && address - block->address < block->size.bytes &&
+        block->source != Source::pool) {
       last = {address, block, block->serial, next_serial_};
       return *block;
     }
@@ -135,20 +141,45 @@ Block* Ledger::allocate(const Request& request, Op* op) {
 
 void Ledger::release(Block* block, Op* op) {
   const std::lock_guard guard(lock);
-  remove(block, op);
+  if (block->source < Source::direct || end_outer(*block)) remove(block, op);
 }
 
-[[gnu::noinline]] void Ledger::remove_stale(Block* block) { remove(block, nullptr); }
+void Ledger::release_direct(uint64_t address, Op* op) {
+  const std::lock_guard guard(lock);
+  Block* const block = outer_at(address);
+  if (block && block->address == address && block->source == Source::direct && end_outer(*block))
+    remove_slowly(block, op);
+}
+
+// For the rare cases, so that the common ones stay small.
+[[gnu::noinline]] void Ledger::remove_slowly(Block* block, Op* op) { remove(block, op); }
 
 void Ledger::allocate_keyed(const Request& request, Op* op) {
   const std::lock_guard guard(lock);
   // The address is in use again, so its last owner was freed behind our back.
-  if (Block* stale = keyed_.insert(add(request, op))) remove_stale(stale);
+  if (Block* stale = keyed_.insert(add(request, op))) remove_slowly(stale, nullptr);
 }
 
 void Ledger::release_keyed(uint64_t address, Op* op) {
   const std::lock_guard guard(lock);
   if (Block* block = keyed_.remove(address)) remove(block, op);
+}
+
+std::optional<Block> Ledger::linger(uint64_t address, NameId cause, Op* op) {
+  const std::lock_guard guard(lock);
+  Block* block = keyed_.remove(address);
+  if (!block) return std::nullopt;
+  Block ghost = *block;
+  remove_slowly(block, op);
+  if (ghost.outer) return std::nullopt;  // Its memory is held in any case.
+  ghost.model.name = cause;
+  for (Window* window : windows_) window->begin_lingering(ghost);
+  return ghost;
+}
+
+void Ledger::end_lingering(const Block& block) {
+  const std::lock_guard guard(lock);
+  for (Window* window : windows_) window->end_lingering(block);
 }
 
 Block* Ledger::unkey(uint64_t address) {
@@ -229,87 +260,16 @@ void Ledger::enrol(Op& op) {
   ops_.push_back(&op);
 }
 
-void Ledger::withdraw(Op& op) {
-  const std::lock_guard guard(lock);
-  publish(op);
-  erase(ops_, op);
-}
-
 // An op's totals are published lazily. They must reach the windows and recorders that were open
 // while it ran, and no others, so they are published before one opens or closes.
 void Ledger::before_watchers_change() {
   for (Op* op : ops_) publish(*op);
 }
 
-void Ledger::after_watchers_change() {
-  recording_.store(!recorders_.empty(), std::memory_order_relaxed);
-  watched_.store(!recorders_.empty() || !windows_.empty(), std::memory_order_relaxed);
-  const auto any = [&](bool Window::* asks) {
-    return std::any_of(windows_.begin(), windows_.end(), [&](Window* each) { return each->*asks; });
-  };
-  wants_stacks_.store(any(&Window::with_stacks), std::memory_order_relaxed);
-  wants_costs_.store(any(&Window::with_costs), std::memory_order_relaxed);
-}
-
-void Ledger::open(Window& window) {
+void Ledger::withdraw(Op& op) {
   const std::lock_guard guard(lock);
-  if (windows_.size() >= kMaxWindows)
-    throw std::length_error("1,000 windows are open already; close one before opening another");
-  before_watchers_change();
-  window.first = next_serial_;
-  windows_.push_back(&window);
-  after_watchers_change();
-}
-
-void Ledger::close(Window& window) {
-  const std::lock_guard guard(lock);
-  before_watchers_change();
-  erase(windows_, window);
-  after_watchers_change();
-  add_survivors(window);
-}
-
-Window Ledger::snapshot(const Window& window) {
-  const std::lock_guard guard(lock);
-  Window copy = window;
-  for (const Op* op : ops_)
-    if (op->unpublished) copy.add(*op);
-  add_survivors(copy);
-  return copy;
-}
-
-void Ledger::add_survivors(Window& window) const {
-  for (Block* block = newest_; block && block->serial >= window.first; block = block->older)
-    window.add_survivor(*block);
-}
-
-void Ledger::pause(Window& window) {
-  const std::lock_guard guard(lock);
-  before_watchers_change();
-  window.pauses.emplace_back(next_serial_, UINT64_MAX);
-  window.paused = true;
-}
-
-void Ledger::resume(Window& window) {
-  const std::lock_guard guard(lock);
-  before_watchers_change();
-  if (window.paused) window.pauses.back().second = next_serial_;
-  window.paused = false;
-}
-
-void Ledger::attach(Recorder& recorder) {
-  const std::lock_guard guard(lock);
-  before_watchers_change();
-  recorder.first_block = next_serial_;
-  recorders_.push_back(&recorder);
-  after_watchers_change();
-}
-
-void Ledger::detach(Recorder& recorder) {
-  const std::lock_guard guard(lock);
-  before_watchers_change();
-  erase(recorders_, recorder);
-  after_watchers_change();
+  publish(op);
+  erase(ops_, op);
 }
 
 bool Ledger::use(uint64_t address, const UseEvent& event) {

@@ -38,6 +38,8 @@ struct Request {
   Purpose purpose = Purpose::none;
   bool helping = false;  // This thread works for another, which waits in its backward op.
   Requester requester = {};
+  Source source = Source::array;
+  uint64_t padding = 0;  // the part of an array's size that a setting of its pool has added
 };
 
 struct DeviceStats {
@@ -58,6 +60,13 @@ class Ledger {
   Block* unkey(uint64_t address);  // the block stays live, and the caller now owns it
   void rekey(Block* block);
   void label(uint64_t address, const Shape& shape);  // if it has no shape yet
+
+  void release_direct(uint64_t address, Op* op);  // the block of that source at the address
+
+  // As `release_keyed`, but the block's size stays in the high bounds until `end_lingering` is
+  // given the result. `cause` names the reason.
+  std::optional<Block> linger(uint64_t address, NameId cause, Op* op);
+  void end_lingering(const Block& block);
 
   // These pass on to `Training`.
   void set_purpose(uint64_t address, Purpose purpose);
@@ -128,10 +137,19 @@ class Ledger {
     uint64_t serial, next_serial;
   };
 
+  template <typename T>
+  static void erase(std::vector<T*>& items, T& item) {
+    items.erase(std::remove(items.begin(), items.end(), &item), items.end());
+  }
+
   Block* add(const Request& request, Op* op);
   void remove(Block* block, Op* op);
   void add_slab();
-  void remove_stale(Block* block);
+  // Blocks inside blocks. These are in nesting.cpp.
+  Block* outer_at(uint64_t address) const;
+  void begin_outer(Block& outer);
+  bool end_outer(Block& outer);
+  void remove_slowly(Block* block, Op* op);
   void record(Op& op);
   void publish(Op& op);
   void add_survivors(Window& window) const;
@@ -145,6 +163,7 @@ class Ledger {
   std::atomic<uint64_t> ticks_{0};
   Block *newest_ = nullptr, *spare_ = nullptr;
   AddressMap keyed_;
+  std::map<uint64_t, Block*> outers_;  // the blocks that can hold others, by address
   std::vector<Window*> windows_;
   std::vector<Recorder*> recorders_;
   std::vector<Op*> ops_;

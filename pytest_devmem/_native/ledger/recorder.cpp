@@ -16,7 +16,7 @@ MemoryEvent Recorder::event(const Block& block, uint64_t tick, bool freed) const
 }
 
 [[gnu::noinline]] void Recorder::add(const Block& block, uint64_t tick) {
-  if (!wants(block.device) || !block.charged) return;
+  if (!follows(block)) return;
   live_[block.device] += block.size.bytes;
   extents_[block.address] = {block.size.bytes, block.serial};
   const MemoryEvent allocation = event(block, tick, false);
@@ -26,7 +26,7 @@ MemoryEvent Recorder::event(const Block& block, uint64_t tick, bool freed) const
 }
 
 [[gnu::noinline]] void Recorder::remove(const Block& block, uint64_t tick) {
-  if (block.serial < first_block || !wants(block.device) || !block.charged) return;
+  if (block.serial < first_block || !follows(block)) return;
   const auto at = extents_.find(block.address);
   if (at != extents_.end() && at->second.block == block.serial) extents_.erase(at);
   live_[block.device] -= block.size.bytes;

@@ -96,6 +96,10 @@ class Recorder {
     uint64_t bytes, block;
   };
   bool wants(Device device) const { return device_mask_ >> device & 1; }
+  // Ops work on a pool's tensors, and not on its segments.
+  bool follows(const Block& block) const {
+    return wants(block.device) && block.charged && block.source != Source::pool;
+  }
   MemoryEvent event(const Block& block, uint64_t tick, bool freed) const;
   uint32_t variant_of(const Op& op);
 

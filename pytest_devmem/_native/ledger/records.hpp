@@ -156,10 +156,22 @@ enum class Purpose : uint8_t {
 };
 constexpr size_t kPurposes = static_cast<size_t>(Purpose::cache) + 1;
 
+// Where a block's memory comes from. The last two kinds can have other blocks inside them.
+enum class Source : uint8_t {
+  array,   // an array library's allocator
+  native,  // malloc and its kin, or pinned memory
+  direct,  // a call of cudaMalloc, or of a pool, that made no array
+  pool,    // a segment that only one graph, or the like, can use
+};
+
 struct Block {
   Block *older, *newer;
   uint64_t serial, op_serial, address;
   Amount size;
+  uint64_t array_bytes;  // what a baseline that counts only arrays would charge for it
+  Block* outer;          // the block that it lies inside, which outlives it
+  Source source;
+  bool released;    // It lives on only for the blocks inside it.
   uint32_t thread;  // of its op
   Device device;
   bool charged;   // false for what an installed library allocates while it is imported

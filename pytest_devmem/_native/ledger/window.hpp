@@ -36,6 +36,7 @@ struct Guess {
 struct Usage {
   Level level;
   uint64_t total = 0, allocations = 0, allocations_low = 0, transferred = 0, transferred_low = 0;
+  uint64_t arrays_live = 0, arrays_peak = 0;  // by each block's `array_bytes`
   bool estimated = false, unbounded = false;
   uint64_t slack = 0;  // added to the high bound
   std::map<std::pair<NameId, SiteId>, Guess> guesses;
@@ -113,6 +114,9 @@ struct Window {
       if (from <= block.serial && block.serial < to) return false;
     return block.serial >= first && block.charged;
   }
+  // A block inside another takes no more memory, so it counts only where that one does not.
+  bool covers(const Block& block) const { return block.outer && owns(*block.outer); }
+  bool counts(const Block& block) const { return owns(block) && !covers(block); }
 
   // `held` is all that the device now holds, and `margin` how far the models' bounds lie above it.
   // The block's device and size come by value, so that the host's allocator compiles to less.
@@ -120,9 +124,13 @@ struct Window {
            uint64_t margin) {
     if (!owns(block)) return;
     Usage& usage = on(device);
+    usage.arrays_peak = std::max(usage.arrays_peak, usage.arrays_live += block.array_bytes);
+    if (block.source != Source::pool) {
+      usage.allocations++;
+      usage.allocations_low += !in_doubt && size.low;
+    }
+    if (covers(block)) return;
     usage.total += size.bytes;
-    usage.allocations++;
-    usage.allocations_low += !in_doubt && size.low;
     if (device) {
       usage.fullest = std::max(usage.fullest, held);
       usage.fullest_high = std::max(usage.fullest_high, held + margin);
@@ -143,12 +151,30 @@ struct Window {
 
   void remove(const Block& block, bool collected) {
     if (!owns(block)) return;
+    devices[block.device].arrays_live -= block.array_bytes;
+    if (!covers(block)) stop_counting(block, collected);
+  }
+
+  void stop_counting(const Block& block, bool collected) {
     Usage& usage = devices[block.device];
     usage.level.remove(block.size);
     if (!usage.by_thread.empty()) usage.by_thread[block.requester.native_id].remove(block.size);
     if (block.size.modelled()) usage.note_guess(block);
     if (block.serial <= usage.peak_serial) usage.at_peak.emplace_back(block, collected);
     usage.note(block, true, with_curve);
+  }
+
+  // On a card, a block that was just freed may stay in use for a while, or may not.
+  void begin_lingering(const Block& block) {
+    if (!counts(block)) return;
+    Usage& usage = devices[block.device];
+    usage.level.add({0, 0, block.size.high, 0}, false);
+    Guess& guess = usage.guesses[{block.model.name, block.origin.site}];
+    guess.op = block.origin.op;
+    guess.size.high = std::max(guess.size.high, block.size.high);
+  }
+  void end_lingering(const Block& block) {
+    if (counts(block)) devices[block.device].level.remove({0, 0, block.size.high, 0});
   }
 
   void add(const Op& op) {
@@ -162,7 +188,7 @@ struct Window {
   }
 
   void add_survivor(const Block& block) {
-    if (!owns(block)) return;
+    if (!counts(block)) return;
     Usage& usage = devices[block.device];
     if (block.size.modelled()) usage.note_guess(block);
     usage.retained.emplace_back(block);

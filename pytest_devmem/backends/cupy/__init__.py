@@ -22,6 +22,7 @@ class CupyBackend(Backend):
         from pytest_devmem.backends.cupy import (
             caches,
             debug,
+            direct,
             hooks,
             private,
             programs,
@@ -39,6 +40,7 @@ class CupyBackend(Backend):
         self._capturing = state.under_way
         self._plans = caches.PlanCaches()
         self._counts_transfers = transfers.watch()
+        direct.watch()
         state.watch()
         hooks.install()
         programs.watch()

@@ -52,7 +52,7 @@ class TorchBackend(Backend):
 
     def clear_caches(self) -> None:
         if self._cuda:
-            self._cuda.workspaces.clear()
+            self._cuda.clear_workspaces()
 
     def watch(self) -> Callable[[], Iterable[Unseen]]:
         _native.set_stepping(False)  # No hook tells us of a step that raised an exception.

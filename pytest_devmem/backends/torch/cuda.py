@@ -2,22 +2,22 @@
 
 import contextlib
 import ctypes
-import functools
-import gc
 import os
-import weakref
 from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import torch
 
 from pytest_devmem import _native
+from pytest_devmem.backends.torch.pools import PrivatePools
 from pytest_devmem.backends.torch.private import LIBRARIES, symbol
+from pytest_devmem.errors import Unsupported
 from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.devices import EACH_GPU
 
 _ALLOCATOR = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
 _AFTER_ALLOCATE = "_ZNK3c109Allocator18is_simple_data_ptrERKNS_7DataPtrE"
+_HOST_ALLOCATOR, _CUDA = "_ZN2at16getHostAllocatorEN3c1010DeviceTypeE", 1
 _CLEAR_STREAM = "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st"
 
 
@@ -30,7 +30,21 @@ class Observer:
         if variable and _has_the_known_layout(variable):
             _native.observe_torch_allocator(variable)
         self._counts_transfers = _native.observe_torch_calls(os.fsencode(LIBRARIES))
-        self.workspaces = Workspaces()
+        self._pools = PrivatePools()
+        _observe_pinned_memory()
+
+    def clear_workspaces(self) -> None:
+        """Frees what PyTorch keeps for cuBLAS and cuDNN from their first use on."""
+        if not torch.cuda.is_initialized():
+            return
+        if not self._pools.graphs:
+            torch._C._cuda_clearCublasWorkspaces()
+            with contextlib.suppress(AttributeError):  # PyTorch 2.11 keeps it for good.
+                torch._C._cudnn_clear_dropout_state()
+        # A graph's replay writes to the workspace of the stream that it was captured on, which
+        # cannot be the default stream.
+        elif clear_stream := symbol("libtorch_cuda.so", _CLEAR_STREAM):
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(clear_stream)(None)
 
     def watch(self) -> Callable[[], list[Unseen]]:
         unreported = _native.unreported_torch_blocks()
@@ -64,32 +78,11 @@ def _caches_memory() -> bool:
     return bool(enabled()) and os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") != "1"
 
 
-@final
-class Workspaces:
-    """What PyTorch keeps for cuBLAS and cuDNN from their first use on."""
-
-    def __init__(self) -> None:
-        graph = torch.cuda.CUDAGraph
-        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
-        if torch.cuda.is_initialized():
-            self._graphs.update(item for item in gc.get_objects() if issubclass(type(item), graph))
-        begin = graph.capture_begin
-
-        @functools.wraps(begin)
-        def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
-            self._graphs.add(graph)
-            return begin(graph, *args, **kwargs)
-
-        graph.capture_begin = capture_begin
-
-    def clear(self) -> None:
-        if not torch.cuda.is_initialized():
-            return
-        if not self._graphs:
-            torch._C._cuda_clearCublasWorkspaces()
-            with contextlib.suppress(AttributeError):  # PyTorch 2.11 keeps it for good.
-                torch._C._cudnn_clear_dropout_state()
-        # A graph's replay writes to the workspace of the stream that it was captured on, which
-        # cannot be the default stream.
-        elif clear_stream := symbol("libtorch_cuda.so", _CLEAR_STREAM):
-            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(clear_stream)(None)
+def _observe_pinned_memory() -> None:
+    find = symbol("libtorch_cpu.so", _HOST_ALLOCATOR)
+    allocator = ctypes.c_void_p(
+        find and ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int8)(find)(_CUDA)
+    )
+    if not _has_the_known_layout(ctypes.addressof(allocator)):
+        raise Unsupported("PyTorch's allocator of pinned memory cannot be observed")
+    _native.observe_pinned_allocator(allocator.value or 0)

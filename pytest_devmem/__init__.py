@@ -1,4 +1,7 @@
-"""Memory budgets for CuPy, NumPy and PyTorch tests."""
+"""Memory budgets for CuPy, NumPy and PyTorch tests.
+
+A child process imports this before pytest could rewrite it, which would warn: PYTEST_DONT_REWRITE
+"""
 
 import os
 import sys

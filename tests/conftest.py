@@ -21,11 +21,14 @@ from pytest_devmem.compute.start import can_emulate
 from pytest_devmem.measure import scope
 from pytest_devmem.measure.backend import Settings
 from pytest_devmem.measure.registry import registry
+from pytest_devmem.processes import exchange
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+# The processes that these tests start choose their own mode, and must not inherit our card.
+os.environ[exchange.VARIABLE] = ""
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 KERNEL_CACHE = default_folder()  # found now, since pytester gives each test another home folder
 SAYS = re.compile(r"# says: (.*)")

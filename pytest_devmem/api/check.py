@@ -3,6 +3,7 @@
 Markers, `with` blocks, growth checks and baselines differ only in the budgets that they bring.
 """
 
+import dataclasses
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -21,6 +22,7 @@ from pytest_devmem.model.devices import CPU, AbsentDevice
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import Measurement
 from pytest_devmem.model.text import printable
+from pytest_devmem.processes import parent
 
 if TYPE_CHECKING:
     from pytest_devmem.profiler.profile import Profile
@@ -89,12 +91,6 @@ class Policy(NamedTuple):
             on_host = {verdict.budget.kind for verdict in verdicts if verdict.device == CPU}
             others = [verdict for verdict in verdicts if verdict.budget.kind not in on_host]
             _warn(map(cautions.missed_the_host, others), where)
-        try:
-            _warn(map(cautions.missed_other_memory, verdicts), where)
-        except DevmemWarning as warning:
-            # These figures are too rough to fail a test, even where warnings are errors.
-            shown = warning.with_traceback(None)
-            warnings.showwarning(shown, DevmemWarning, where.file, where.line)
 
 
 def _warn(texts: Iterable[str | None], where: Location) -> None:
@@ -105,9 +101,10 @@ def _warn(texts: Iterable[str | None], where: Location) -> None:
 
 def _with_op_checked(verdict: Verdict) -> Verdict:
     """A budget on an op that did not run holds, but only if an op could have had that name."""
-    op, usages = verdict.budget.op, verdict.measurement.usages
-    if op is None or verdict.outcome != "held":
+    op, measurement = verdict.budget.op, verdict.measurement
+    if op is None or verdict.outcome != "held" or measurement.child:
         return verdict
+    usages = [usage for process in measurement.processes for usage in process.usages]
     seen = sorted({each.name for usage in usages for each in usage.ops})
     if op in seen:
         return verdict
@@ -126,7 +123,8 @@ class Check:
     """A window with its budgets. It is open from now until `close`.
 
     Where two `budgets` of a kind bound the same device, the first counts. `device` is that of the
-    budgets that name none. The other keywords are those of `Window`.
+    budgets that name none. With `children`, the same window is opened in each child process. The
+    other keywords are those of `Window`.
     """
 
     measurement: Measurement  # It exists once the check is closed.
@@ -144,12 +142,17 @@ class Check:
         curve: bool = False,
         costs: bool = True,
         samples: int = 0,
+        children: bool = True,
     ) -> None:
         self._policy, self.budgets, self._device = policy, budgets, device
-        process = any(budget.may_bound_the_host for budget in budgets)
-        self.window = Window(
-            label, curve=curve, stacks=stacks, process=process, costs=costs, samples=samples
-        )
+        self.children = parent.Watch(stacks=stacks, samples=samples) if children else None
+        self.window = Window(label, curve=curve, stacks=stacks, costs=costs, samples=samples)
+
+    def pause(self, paused: bool) -> None:
+        """What is allocated while the window is paused does not count in it."""
+        (self.window.native.pause if paused else self.window.native.resume)()
+        if self.children:
+            self.children.pause(paused)
 
     def start_profile(self, *, device_timing: bool = False) -> None:
         """Profiles the rest of the window, which advice needs."""
@@ -180,12 +183,21 @@ class Check:
         with no_collection():
             if self._session:
                 self.profile, self._session = self._session.collect_data(), None
-            self.measurement = self.window.close(self._device, leaks=leaks)
+            self.measurement = self._close_windows(leaks=leaks)
             verdicts = (
                 [*map(_with_op_checked, judge_each(budgets, self.measurement))] if budgets else []
             )
             verdicts += also(self.measurement) if also else ()
             return [*map(self._advised, blame(verdicts, self.window))] if verdicts else []
+
+    def _close_windows(self, *, leaks: bool) -> Measurement:
+        try:
+            if self.children:  # They come first, since a child's read counts for this process too.
+                self.children.close(leaks=leaks)
+        finally:
+            own = self.window.close(self._device, leaks=leaks)
+        found = self.children.measurements(own) if self.children else ()
+        return dataclasses.replace(own, children=found) if found else own
 
     def discard(self) -> None:
         """Ends the window with no verdict, after an exception that says all there is to say."""
@@ -193,7 +205,7 @@ class Check:
         self.close()
 
     def _advised(self, verdict: Verdict) -> Verdict:
-        if verdict.budget.kind != "max_peak" or not verdict.over_limit:
+        if verdict.budget.kind != "max_peak" or not verdict.over_limit or verdict.measurement.child:
             return verdict
         if not self._policy.advise:
             hint = "--devmem-advise says what to change" if self._policy.in_test else ""

@@ -1,13 +1,13 @@
 """Checks that call a function several times: growth per call, and growth with size."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from pytest_devmem.api.check import Check, Policy
 from pytest_devmem.judge import growth
-from pytest_devmem.judge.budgets import with_judged, with_work
+from pytest_devmem.judge.budgets import with_judged, with_work, worst_of
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.model.budgets import Budget, Verdict
-from pytest_devmem.model.measurement import Measurement
+from pytest_devmem.model.measurement import Leak, Measurement
 
 
 def checked_call(
@@ -32,21 +32,31 @@ def no_growth(
     __tracebackhide__ = True
     calls = repeats + 1  # The first pays the first-use costs.
     check = Check(policy, "assert_no_growth", device=device, samples=calls)
-    kept = []
+    kept, children = [], check.children
+    assert children
     try:
         for _ in range(calls):
             fn()
             kept.append(check.window.sample_leaks())
+            children.sample()
     except BaseException:
         check.discard()
         raise
-    grown = [name for name in kept[-1] if growth.growth(kept, name)]
 
     def judge(measurement: Measurement) -> list[Verdict]:
-        devices = with_judged(measurement, grown)
-        return [growth.judge_repeats(kept, measurement, name) for name in devices]
+        verdicts = []
+        for process in measurement.processes:
+            # A child that did not live through all the calls kept nothing.
+            samples = children.samples.get(process.child, [{}] * calls) if process.child else kept
+            devices = with_judged(process, _grown(samples))
+            verdicts += [growth.judge_repeats(samples, process, name) for name in devices]
+        return worst_of(verdicts)
 
-    return check.close(judge, leaks=bool(grown))
+    return check.close(judge, leaks=bool(_grown(kept)))
+
+
+def _grown(kept: Sequence[Mapping[str, Leak]]) -> list[str]:
+    return [name for name in kept[-1] if growth.growth(kept, name)]
 
 
 def growth_law(
@@ -75,6 +85,19 @@ def growth_law(
     def judge(last: Measurement) -> list[Verdict]:
         every = runs | {largest: last}
         devices = with_work(last, last.usages)
-        return [growth.judge_scaling(every, at_most, tolerance, name) for name in devices]
+        verdicts = [growth.judge_scaling(every, at_most, tolerance, name) for name in devices]
+        for name in dict.fromkeys(
+            d for child in last.children for d in with_work(child, child.usages)
+        ):
+            largest_child = {n: _largest_child(run, name) for n, run in every.items()}
+            verdicts.append(growth.judge_scaling(largest_child, at_most, tolerance, name))
+        return verdicts
 
     return checked_call(policy, fn, largest, no_limit_yet, device).close(judge)
+
+
+def _largest_child(run: Measurement, device: str) -> Measurement:
+    """One that was not measured comes first. Where `fn` started none, it did the work itself."""
+    return max(
+        run.children, key=lambda c: (c.basis == "unmeasured", c.on(device).peak), default=run
+    )

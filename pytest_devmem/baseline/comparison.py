@@ -1,7 +1,7 @@
 """A test against its entry in a baseline. Only figures that reach equally far are compared."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from pytest_devmem.baseline.entries import (
     Guard,
     figures_up_to,
     why_no_figure,
+    why_unseen,
 )
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.measurement import HOST_SLACK
@@ -22,6 +23,7 @@ from pytest_devmem.model.results import (
     CallFigures,
     ChangeResult,
     DeviceResult,
+    Part,
     Stop,
     StopPlace,
     TestResult,
@@ -87,8 +89,7 @@ def _change(
     usage: DeviceResult,
     extent: Reach,
     rules: Rules,
-    *,
-    of_fixtures: bool = False,
+    part: Part | None = None,
 ) -> ChangeResult:
     before, after, figure = old.peak, usage.peak, "peak"
     remodelled = _is_remodelled(old, rules)
@@ -108,10 +109,10 @@ def _change(
     status, limit = _status(before, after, slack, extent), before + slack
     if status == "improved" and remodelled and old.models == UNKNOWN_MODELS:
         status = "same"  # `before` still holds its workspaces, which may be all of the difference.
-    found = ChangeResult(device, status, before, after, limit, of_fixtures=of_fixtures)
+    found = ChangeResult(device, status, before, after, limit, part=part)
     if status != "grew":
         return found
-    where = " in the test's fixtures" if of_fixtures else ""
+    where = f" in the test's {part}" if part else ""
     headline = (
         f"{device} {figure}{where} grew from {format_size(before)} to {format_size(after)} "
         f"({change(before, after)}; {after:,} > {limit:,} B allowed)"
@@ -146,6 +147,28 @@ def _has_left_the_gpus(stored: Entry, result: TestResult | CallFigures) -> bool:
     return was_on_gpu and result.devices.keys() == {CPU}
 
 
+def _of_arrays(usage: DeviceResult) -> DeviceResult:
+    """The figures that a guard which counts only arrays is compared with."""
+    if (peak := usage.arrays_peak) is None:
+        return usage
+    unmodelled = usage.unmodelled_peak and min(usage.unmodelled_peak, peak)
+    return replace(usage, peak=peak, unmodelled_peak=unmodelled)
+
+
+def _parts(
+    result: TestResult | CallFigures, stored: Entry
+) -> Iterator[tuple[Part, str, Guard, DeviceResult]]:
+    """The old and new figures of the test's fixtures and children, where both were measured."""
+    first, none = next(iter(stored.values())), Guard(0)
+    if result.fixtures is not None and not first.plain:
+        for device in dict.fromkeys([*stored, *result.fixtures]):
+            old = stored.get(device, none).fixtures or none
+            yield "fixtures", device, old, result.fixtures.get(device, NO_MEMORY)
+    for device in () if first.arrays_only else dict.fromkeys([*stored, *result.children]):
+        if (guard := stored.get(device, none).children) or device in result.children:
+            yield "child processes", device, guard or none, result.children.get(device, NO_MEMORY)
+
+
 def _explain(status: str, old: StopPlace | None, new: Stop | None) -> str | None:
     was = f"ended at {old}" if old else "covered the whole test"
     now = f"ends at {new}" if new else "covers the whole test"
@@ -157,13 +180,14 @@ def compare(
     result: TestResult | CallFigures, stored: Entry | None, rules: Rules
 ) -> Comparison | None:
     """None if there is neither an entry nor anything to make one from."""
-    problem = why_no_figure(result)
+    arrays_only = any(old.arrays_only for old in (stored or {}).values())
+    problem = why_no_figure(result, arrays_only=arrays_only)
     if not stored or result.exempt:
         return None if problem else Comparison(BaselineResult("new", {}))
     peaks = {device: old.peak for device, old in stored.items() if old.recorded}
     first = next(iter(stored.values()))
-    if result.unmeasured:
-        return Comparison(BaselineResult("unmeasured", peaks, "; ".join(result.unmeasured)))
+    if unseen := why_unseen(result, arrays_only=arrays_only):
+        return Comparison(BaselineResult("unmeasured", peaks, "; ".join(unseen)))
     if problem:
         where = f"it ends at {result.until}" if result.until else "it did not run"
         return Comparison(BaselineResult("lost", peaks, f"the test has no figure now: {where}"))
@@ -173,6 +197,8 @@ def compare(
     if first.until and not first.trusted and result.trusted_read:
         stop = result.trusted_read
     now = figures_up_to(result, stop)
+    if arrays_only:
+        now = {device: _of_arrays(usage) for device, usage in now.items()}
     extent = reach(first.until, stop.place if stop else None, rules)
     devices = [*peaks, *(device for device in now if device not in stored)]
     if any(device != CPU for device in [*devices, *(result.fixtures or ())]):
@@ -182,13 +208,12 @@ def compare(
     if fallback := _fallback(stored, now):
         by_device[CPU] = fallback
     changes = list(by_device.values())
-    if result.fixtures is not None and not first.plain:
-        for device in dict.fromkeys([*stored, *result.fixtures]):
-            old = stored.get(device, Guard(0)).fixtures or Guard(0)
-            usage = result.fixtures.get(device, NO_MEMORY)
-            item = _change(device, old, usage, Reach.SAME, rules, of_fixtures=True)
-            pairs[item.subject] = old, usage
-            changes += [item] if item.before or item.after else []
+    for part, device, old, usage in _parts(result, stored):
+        item = _change(
+            device, old, usage, Reach.SAME if part == "fixtures" else extent, rules, part
+        )
+        pairs[item.subject] = old, usage
+        changes += [item] if item.before or item.after else []
     blame = {}
     for index, item in enumerate(changes):
         if item.status == "grew":

@@ -41,6 +41,8 @@ class Guard(Record, frozen=True):
     fixtures: "Guard | None" = None  # of function scope, if they held anything
     thread_peaks: Count | None = None  # the sum of each thread's own peak, if several allocated
     total: Count | None = None  # of all allocations, if several threads made them
+    children: "Guard | None" = None  # the largest child process, if one held anything
+    arrays_only: bool = False  # It counts neither native memory nor child processes.
 
 
 Entry = dict[str, Guard]  # by device; one that is not listed held nothing
@@ -64,11 +66,16 @@ def figures_up_to(
     return result.devices if stop is None or stop.devices is None else stop.devices
 
 
-def why_no_figure(result: TestResult | CallFigures) -> str:
+def why_unseen(result: TestResult | CallFigures, *, arrays_only: bool = False) -> tuple[str, ...]:
+    """Why memory that a guard would count was not seen."""
+    return result.unmeasured if arrays_only else (*result.unmeasured, *result.unfollowed)
+
+
+def why_no_figure(result: TestResult | CallFigures, *, arrays_only: bool = False) -> str:
     """Why the result has no figure that the same code would give again, or ""."""
     if result.exempt:
         return "exempt by a marker"
-    if result.unmeasured:
+    if why_unseen(result, arrays_only=arrays_only):
         return "unmeasured"
     if not result.devices:
         return "stopped by a read before they began" if result.until else "did not run"
@@ -92,8 +99,8 @@ def entry_of(result: TestResult, models: str | None) -> Entry:
     until = result.until.place if result.until else None
     trusted = result.trusted_read is not None
     called, fixtures = figures_up_to(result, result.until), result.fixtures or {}
-    entry = {}
-    for device in dict.fromkeys([CPU, *called, *fixtures]):
+    entry, children = {}, result.children
+    for device in dict.fromkeys([CPU, *called, *fixtures, *children]):
         its_models = None if device == CPU else models
         entry[device] = replace(
             _guard(called.get(device, NO_MEMORY), its_models),
@@ -101,6 +108,8 @@ def entry_of(result: TestResult, models: str | None) -> Entry:
             trusted=trusted,
             plain=result.fixtures is None,
             fixtures=_guard(fixtures[device], its_models) if device in fixtures else None,
+            children=_guard(children[device], its_models) if device in children else None,
+            arrays_only=result.arrays_only,
         )
     return entry
 

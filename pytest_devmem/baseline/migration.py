@@ -40,11 +40,12 @@ def from_version_1(document: dict[str, Any]) -> dict[str, Any]:
 def _entry(entry: dict[str, Any], *, simulated: bool) -> dict[str, Any]:
     """Spells out how it was measured. Some keys show that it is c0b42b2's, and not 3a9bb09's."""
     for guard in entry.values():
-        guard["plain"] = True
+        guard["plain"] = guard["arrays_only"] = True
     if not entry or any(guard.keys() & {"models", "until", "trusted"} for guard in entry.values()):
         return entry
     # c0b42b2 always stored the host, and it was the first to clear caches between tests.
-    entry.setdefault(CPU, {"peak": 0, "recorded": False, "warm_caches": True, "plain": True})
+    unrecorded = {"peak": 0, "recorded": False, "warm_caches": True}
+    entry.setdefault(CPU, unrecorded | {"plain": True, "arrays_only": True})
     for device, guard in entry.items():
         guard["by_node_id"] = True
         if simulated and device != CPU:

@@ -75,6 +75,8 @@ class Memory:
             if address is None:
                 self.shared.refund(device, size)
                 return None
+            if kind == "async":
+                self.shared.add_to_pool(device, size)
             return self._add(Allocation(address, size, device, kind))
 
     def allocate_variables(self, size: int) -> int:
@@ -132,6 +134,8 @@ class Memory:
             self.shared.remove(address)
             if entry.kind in ("device", "async"):
                 self.shared.refund(entry.device, entry.size)
+            if entry.kind == "async":
+                self.shared.add_to_pool(entry.device, -entry.size)
             return True
 
     def find(self, address: int) -> Allocation | None:

@@ -2,6 +2,7 @@
 
 import os
 
+from pytest_devmem import _native
 from pytest_devmem.backends import ensure_tracking
 from pytest_devmem.backends.cupy import private
 from pytest_devmem.card import overflows
@@ -27,13 +28,22 @@ def start_dry_run(card: Card | None = None, capacity: int | None = None, gpus: i
     simulate(card, capacity, gpus, None)
 
 
+def _meant_for_real_cards(gpus: int) -> str | None:
+    """CUDA_VISIBLE_DEVICES, if it would hide each of the cards that the user has just asked for."""
+    if cards := runtime.current().cards or runtime.inherited:
+        return cards.real_visible
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    first = (listed or "").partition(",")[0].strip()
+    return None if first in map(str, range(gpus)) else listed
+
+
 def simulate(card: Card | None, capacity: int | None, gpus: int, engine: Engine | None) -> None:
     """Puts a simulated card under the libraries, or raises Unsupported."""
     compute_limit = engine.limit if engine else None
     capacity = capacity or (card.memory if card else None)
     card = card or CARDS["h100"]
-    cards = SimulatedCards(card.name, gpus, capacity, fingerprint())
-    wanted = Runtime(cards, engine is not None, runtime.current().poll, compute_limit)
+    cards = SimulatedCards(card.name, gpus, capacity, _meant_for_real_cards(gpus), fingerprint())
+    wanted = Runtime(cards, engine is not None, compute_limit)
     if runtime.current() == wanted:
         return
     if runtime.current().simulated:
@@ -46,11 +56,16 @@ def simulate(card: Card | None, capacity: int | None, gpus: int, engine: Engine 
     version = installed_version("cupy") if is_importable("cupy") else None
     if version:
         private.check_version(version)
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CUB's own runtime must find no card to write to.
+    if not _native.hide_real_gpus():
+        raise Unsupported("the real GPUs cannot be hidden from this CUDA driver")
     attach_cupy.check_unused()
     attach_torch.check_unused()
     simulated = SimulatedCard(card, capacity, gpus, engine)
-    runtime.install(wanted._replace(poll=simulated.memory.poll))
+    if cards.real_visible is not None:
+        simulated.shared.disregard(cards.real_visible)
+    os.register_at_fork(after_in_child=simulated.shared.after_fork)
+    runtime.install(wanted)
+    runtime.pollers.append(simulated.memory.poll)
     if version:
         attach_cupy.attach(simulated)
     attach_torch.attach(simulated)

@@ -106,24 +106,34 @@ def _holds_data(path: Path) -> bool:
 class Protection:
     """Lets a script change only the files that it has made itself, from now on.
 
-    `stop` is given what the script was about to do. If it returns, that call fails.
+    `stop` is given what the script was about to do. If it returns, that call fails. The script's
+    processes share `log`, in which they list what they have made.
     """
 
-    def __init__(self, script: str, stop: Callable[[str], object]) -> None:
+    def __init__(self, script: str, stop: Callable[[str], object], log: Path) -> None:
         self._places = _Places(os.getcwd(), os.path.dirname(os.path.abspath(script)))
-        self._stop, self._own = stop, dict[Path, None]()
+        self._stop, self._log, self._read, self._own = stop, log, 0, dict[Path, None]()
         _listen(self._allows)
         sys.addaudithook(self._check_command)
 
     def made(self) -> list[Path]:
         """The files that the script has made, outside caches and temporary folders."""
+        self._catch_up()
         return [path for path in self._own if path.is_file()]
+
+    def _catch_up(self, new: Path | None = None) -> None:
+        with contextlib.suppress(FileNotFoundError), self._log.open("a+b", buffering=0) as log:
+            if new:
+                log.write(os.fsencode(new) + b"\0")
+            log.seek(self._read)
+            names = log.read().split(b"\0")[:-1]
+            self._read += sum(len(name) + 1 for name in names)
+            self._own.update(dict.fromkeys(Path(os.fsdecode(name)) for name in names))
 
     def _allows(self, change: str, path: Path) -> bool:
         if self._places.is_scratch(path):
             return True
-        if not os.path.lexists(path):
-            self._own[path] = None
+        self._catch_up(None if os.path.lexists(path) else path)
         is_own = any(each in self._own for each in (path, *path.parents))
         opens_a_folder = change in ("write", "append") and path.is_dir()  # as for O_TMPFILE
         if is_own or change == "create" or opens_a_folder or not _holds_data(path):

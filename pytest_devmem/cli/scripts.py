@@ -26,6 +26,7 @@ from pytest_devmem.measure import scope
 from pytest_devmem.measure.environment import summary
 from pytest_devmem.model.sizes import parse_size
 from pytest_devmem.model.text import printable
+from pytest_devmem.processes import parent
 
 _CANNOT_TELL = 3
 
@@ -88,7 +89,7 @@ def _protect_files(script: str, report: Callable[[], object]) -> Protection:
         sys.stderr.flush()
         os._exit(_CANNOT_TELL)
 
-    return Protection(script, stop)
+    return Protection(script, stop, parent.protect_files_for(script))
 
 
 def _run(chosen: argparse.Namespace) -> int:
@@ -111,16 +112,19 @@ def _run(chosen: argparse.Namespace) -> int:
 
 def _report(window: Any, trusted: bool, made: list[Path]) -> None:
     print(f"devmem: {summary(trusted)}")
-    for usage in sorted(window.result.usages, key=lambda usage: -usage.peak):
-        if usage.allocations or usage.device in window.judged:
-            peak = messages.describe_range(usage.peak_range)
-            print(f"{usage.device} peak {peak} ({usage.peak:,} B, {usage.basis})")
-            print(*messages.site_lines(usage.sites), sep="\n")
+    for process in window.result.processes:
+        where = printable(f" in {process.child}") if process.child else ""
+        for usage in sorted(process.usages, key=lambda usage: -usage.peak):
+            if usage.allocations or (usage.device in process.judged and not where):
+                peak = messages.describe_range(usage.peak_range)
+                print(f"{usage.device} peak {peak} ({usage.peak:,} B, {usage.basis}){where}")
+                print(*messages.site_lines(usage.sites), sep="\n")
     if window.doubt:
         print(f"{messages.skip_reason((), window.doubt)}; what came later is not certain")
         for path in made:
             print(printable(f"the script made {path}, which may hold made-up values"))
-    for device, reason in dict.fromkeys(unseen[:2] for unseen in window.unmeasured):
+    unmeasured = (unseen[:2] for each in window.result.processes for unseen in each.unmeasured)
+    for device, reason in dict.fromkeys(unmeasured):
         print(printable(f"{device} is not fully measured: {reason}"))
 
 

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, final
 
+from pytest_devmem import _native
 from pytest_devmem.compute.cache import DiskCache, Entry, key_of
 from pytest_devmem.compute.frontend import Frontend
 from pytest_devmem.compute.kernels.compiler import Compiled, compile_ptx, compiler_key
@@ -97,7 +98,7 @@ class Builder:
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
-        with _compiling:
+        with _compiling, _native.Untracked():
             start = time.perf_counter()
             yield
             self._seconds += time.perf_counter() - start

@@ -1,11 +1,14 @@
 """Which figure a budget is about, and the one decision on whether that is within its bounds."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from pytest_devmem.judge import guesses
 from pytest_devmem.model.budgets import Budget, Outcome, Verdict
 from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
 from pytest_devmem.model.measurement import HOST_SLACK, Figure, Leak, Measurement, Usage
+
+_BREACHES = 3  # The workers of a pool mostly fail alike.
 
 
 def bounds(figure: Figure, *, trusted: bool) -> tuple[int, int | None]:
@@ -136,5 +139,35 @@ def applying(budgets: Sequence[Budget], measurement: Measurement) -> list[tuple[
 
 
 def judge_each(budgets: Sequence[Budget], measurement: Measurement) -> list[Verdict]:
-    """A verdict for each budget and device that `applying` gives."""
-    return [judge(budget, measurement, device) for budget, device in applying(budgets, measurement)]
+    """A verdict for each budget and device that `applying` gives, in each process on its own."""
+    verdicts = [
+        judge(budget, process, device)
+        for process in measurement.processes
+        for budget, device in applying(budgets, process)
+    ]
+    if not measurement.children:
+        return verdicts
+    alike = ([v for v in verdicts if v.budget is budget] for budget in budgets)
+    return [verdict for group in alike if group for verdict in worst_of(_floor_once(group))]
+
+
+def _floor_once(verdicts: list[Verdict]) -> list[Verdict]:
+    """Only the process that does the most has to reach `at_least`."""
+    busiest = max(verdicts, key=lambda verdict: verdict.figure.value).measurement
+    eased = verdicts[0].budget._replace(at_least=None)
+    return [
+        each if each.measurement is busiest else judge(eased, each.measurement, each.device)
+        for each in verdicts
+        if each.measurement is busiest or not eased.opts_out
+    ]
+
+
+def worst_of(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """One budget's verdicts: the parent's, and of the children's the worst few on each device."""
+    kept = [verdict for verdict in verdicts if not verdict.measurement.child]
+    shown = Counter[str]()
+    for each in sorted(verdicts, key=lambda v: (not v.fails, v.outcome == "held", -v.figure.value)):
+        if each.measurement.child and shown[each.device] < (_BREACHES if each.fails else 1):
+            shown[each.device] += 1
+            kept.append(each)
+    return kept

@@ -24,7 +24,7 @@ def _bears_on(guess: Guess, budget: Budget) -> bool:
         return True
     if budget.kind == "max_allocations":
         return guess.allocations > 0 or not guess.size.low  # A card may need no such block.
-    if guess.kind == "retry":
+    if guess.kind in ("retry", "lingering"):
         return budget.kind != "max_leak"
     return _spread(guess) > 0 and budget.op in (None, guess.op)
 
@@ -54,6 +54,11 @@ def _phrase(guess: Guess) -> str:
         return (
             f"the zeros that an earlier test was given at {guess.where}, which a cache may still "
             "hold (run that test last, or in a run of its own)"
+        )
+    if guess.kind == "lingering":
+        return (
+            f"the tensors from {guess.where} (up to {top} each), which `record_stream` may keep "
+            "busy until the host has waited for that stream"
         )
     if guess.kind == "retry":
         most = f"{top}, {counted(guess.allocations, 'allocation')}"

@@ -26,8 +26,9 @@ def failure(verdict: Verdict) -> str:
     """Why a verdict fails, with the lines to blame."""
     budget, device = verdict.budget, verdict.device
     if verdict.unmeasured:
-        return f"{budget.kind} on {device} is unmeasured: {verdict.unmeasured}"
+        return f"{budget.kind} on {device} is unmeasured{_in_child(verdict)}: {verdict.unmeasured}"
     lines = verdict.text.split("\n") if verdict.text else [_headline(verdict), *_evidence(verdict)]
+    lines[0] += _in_child(verdict)
     # Summaries, such as JUnit's message, keep only a failure's first lines.
     lines[1:1] = [f"cause: {cause}" for cause in verdict.causes]
     lines += [printable(str(assumption)) for assumption in verdict.measurement.assumptions]
@@ -127,9 +128,14 @@ def _subject(verdict: Verdict) -> str:
     return f"{verdict.device} {_NOUNS.get(verdict.budget.kind, 'peak')}{op}"
 
 
+def _in_child(verdict: Verdict) -> str:
+    child = verdict.measurement.child
+    return printable(f" in {child}") if child else ""
+
+
 def _open_question(verdict: Verdict) -> str:
     because = f", because of {verdict.because}" if verdict.because else ""
-    return (verdict.text or _range(verdict)) + because
+    return (verdict.text or _range(verdict)) + _in_child(verdict) + because
 
 
 def _range(verdict: Verdict) -> str:

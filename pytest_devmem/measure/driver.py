@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 
-_PROBE = """
+PROBE = """
 import ctypes
 cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
 if not cuda.cuInit(0) and not cuda.cuDeviceGetCount(ctypes.byref(count)):
@@ -29,7 +29,7 @@ def _probe(visible: str | None) -> list[str]:
 
     try:
         ctypes.CDLL("libcuda.so.1")
-        command = [sys.executable, "-I", "-S", "-c", _PROBE]
+        command = [sys.executable, "-I", "-S", "-c", PROBE]
         return subprocess.check_output(command, text=True, timeout=60).splitlines()
     except (OSError, subprocess.SubprocessError):
         return []

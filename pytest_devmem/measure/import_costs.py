@@ -13,24 +13,17 @@ from typing import Any
 
 from pytest_devmem import _native
 from pytest_devmem._native import Importing
-from pytest_devmem.measure import resident, sites
+from pytest_devmem.measure import sites
 from pytest_devmem.measure.callbacks import callback
 
 
 @callback
-def _before(spec: ModuleSpec) -> tuple[Importing, int | None]:
+def _before(spec: ModuleSpec) -> Importing:
     outer, file = _native.importing(), spec.origin or ""
     of_library = outer is Importing.library or sites.is_installed(file)
     of_library = of_library or not sites.is_user_file(file)
     _native.set_importing(Importing.library if of_library else Importing.project)
-    return outer, resident.before_import() if outer is Importing.nothing else None
-
-
-@callback
-def _after(state: tuple[Importing, int | None]) -> None:
-    outer, level = state
-    _native.set_importing(outer)
-    resident.after_import(level)
+    return outer
 
 
 @contextlib.contextmanager
@@ -47,4 +40,6 @@ def uncharged() -> Iterator[None]:
 def install() -> None:
     """Python has no public event for the end of an import, so this wraps its private loader."""
     bootstrap: Any = importlib._bootstrap
-    bootstrap._load_unlocked = _native.bracket(bootstrap._load_unlocked, _before, _after)
+    bootstrap._load_unlocked = _native.bracket(
+        bootstrap._load_unlocked, _before, _native.set_importing
+    )

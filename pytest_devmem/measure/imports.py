@@ -15,6 +15,7 @@ from pytest_devmem.measure import callbacks
 
 # Suites for machines with no GPU often put a mock, or NumPy, in the place of these.
 _OFTEN_MOCKED = ("cupy", "torch", "jax", "tensorflow", "numba")
+_before: dict[str, Callable[[], None]] = {}
 _waiting: dict[str, list[Callable[[], None]]] = {}
 
 
@@ -69,6 +70,12 @@ def when_imported(name: str, callback: Callable[[], None], *, first: bool = Fals
         keep_watching()
 
 
+def before_import(name: str, callback: Callable[[], None]) -> None:
+    """Calls back when the module is first looked for. The callback must not import it."""
+    _before[name] = callback
+    keep_watching()
+
+
 def keep_watching() -> None:
     """Puts the finder first, also after something has reset `sys.meta_path`."""
     if _FINDER in sys.meta_path:
@@ -105,6 +112,8 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if callback := _before.pop(name, None):
+            callback()
         spec = _find_spec(name, path, target) if name in _waiting else None
         if spec is not None and spec.loader is not None:
             spec.loader = _Loader(spec)  # type: ignore[assignment]

@@ -146,10 +146,11 @@ class Registry:
         """How many GPUs there are, as far as is known without importing or starting anything."""
         if cards := runtime.current().cards:
             return cards.number
-        return max(self._most_gpus, _native.ever_touched().bit_length() - 1, self._driver_gpus)
+        return max(self._most_gpus, _native.ever_touched().bit_length() - 1, self.driver_gpus)
 
     @functools.cached_property
-    def _driver_gpus(self) -> int:
+    def driver_gpus(self) -> int:
+        """How many real GPUs there are. A child is told by its parent."""
         return len(real_gpus())
 
     def expand(self, name: str) -> tuple[str, ...]:

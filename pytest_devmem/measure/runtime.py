@@ -10,6 +10,7 @@ class SimulatedCards(NamedTuple):
     name: str
     number: int
     capacity: int | None  # None if allocations are never refused
+    real_visible: str | None = None  # a value of CUDA_VISIBLE_DEVICES that was meant for real cards
     models: str = ""  # identifies the workspace models, whose figures change between releases
 
 
@@ -18,8 +19,6 @@ class Runtime(NamedTuple):
 
     cards: SimulatedCards | None = None
     computes_values: bool = True
-    # Looks for reads that make no call, such as the host's use of managed memory.
-    poll: Callable[[], None] = lambda: None
     compute_limit: int | None = None  # the user's limit on the arrays that are computed
 
     @property
@@ -34,6 +33,9 @@ class Runtime(NamedTuple):
 
 
 _runtime = Runtime()
+inherited: SimulatedCards | None = None  # set as a child starts its parent's simulation
+# Each looks for reads that made no call here: the host's use of managed memory, and a child's.
+pollers: list[Callable[[], None]] = []
 
 
 def current() -> Runtime:
@@ -45,3 +47,9 @@ def install(runtime: Runtime) -> None:
     """A simulation patches the libraries in place, so it lasts for the life of the process."""
     global _runtime
     _runtime = runtime
+
+
+def poll() -> None:
+    """Adds the reads that are only now noticed to the current scope."""
+    for each in pollers:
+        each()

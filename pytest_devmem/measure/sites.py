@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 
 from pytest_devmem import _native
-from pytest_devmem._native import Category, Role
+from pytest_devmem._native import Author, Category, Role
 from pytest_devmem.measure.imports import source_paths
 from pytest_devmem.model.locations import ArrayType, Location
 
@@ -31,6 +31,11 @@ def _prefix(path: str) -> bytes:
 def add_source(path: str, role: Role, category: Category = Category.none) -> None:
     """Says what the code at `path`, a file or folder, is to a site."""
     _native.add_path_rule(_prefix(path), role, category)
+
+
+def add_author(prefix: str, author: Author) -> None:
+    """Says who wrote the files whose paths start so. Tooling's native memory does not count."""
+    _native.add_author_rule(prefix.encode(errors="surrogatepass"), author)
 
 
 def skip_packages(names: Iterable[str]) -> Callable[[], None]:
@@ -156,6 +161,11 @@ def array_type(shape: _native.Shape | None) -> ArrayType | None:
     return ArrayType(dtype or other, shape.dims, itemsize)
 
 
+def root() -> str:
+    """The folder that the paths in reports are relative to."""
+    return _root or os.getcwd()
+
+
 def set_root(root: str) -> None:
     """Names the folder that the paths in reports are relative to."""
     global _root
@@ -172,7 +182,7 @@ def short_path(file: str) -> str:
     head, found, tail = file.rpartition(f"site-packages{os.sep}")
     if head and found:
         return tail
-    for base in (_root or os.getcwd(), *sorted(sys.path, key=len, reverse=True)):
+    for base in (root(), *sorted(sys.path, key=len, reverse=True)):
         if base and file.startswith(os.path.join(base, "")):
             return os.path.relpath(file, base)
     return os.path.basename(file)

@@ -72,6 +72,7 @@ def combine(ours: Usage | None, theirs: External) -> Usage:
         basis=ours.basis if low == high else "estimated",
         peak=ours.peak + theirs.peak,
         unmodelled_peak=ours.unmodelled_peak + theirs.peak,
+        arrays_peak=ours.arrays_peak + theirs.peak,
         composition=with_other(ours.composition, theirs.peak),
         peak_low=low,
         peak_high=high,

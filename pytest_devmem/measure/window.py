@@ -8,7 +8,7 @@ import threading
 from typing import final
 
 from pytest_devmem import _native
-from pytest_devmem.measure import groups, op_hooks, resident, runtime, scope
+from pytest_devmem.measure import groups, op_hooks, runtime, scope
 from pytest_devmem.measure.backend import External
 from pytest_devmem.measure.explain.leaks import find_leaks
 from pytest_devmem.measure.registry import registry
@@ -46,9 +46,10 @@ class Window:
     """A span of time whose allocations are measured. It is open until `close`.
 
     With `curve` it keeps the live bytes over time. With `stacks` it records the callers of each
-    site, and which blocks the cycle collector frees. With `process` it also watches resident
-    memory and child processes. Without `costs`, its ops may lack their flops and the bytes that
-    they access. `samples` is the number of times that `sample_leaks` will be called.
+    site, and which blocks the cycle collector frees. Without `costs`, its ops may lack their flops
+    and the bytes that they access. `samples` is the number of times that `sample_leaks` will be
+    called. A window that is opened for other code is given that code's `owner`: its scope, and the
+    ledger's id for its thread.
     """
 
     def __init__(
@@ -57,9 +58,9 @@ class Window:
         *,
         curve: bool = False,
         stacks: bool = False,
-        process: bool = False,
         costs: bool = True,
         samples: int = 0,
+        owner: tuple[scope.Scope, int] | None = None,
     ) -> None:
         self.label, self._stacks = label, stacks
         self._older_threads = groups.thread_names() if threading.active_count() > 1 else {}
@@ -70,11 +71,10 @@ class Window:
         # A backend's watch reports only once, so each sample needs a watch of its own.
         self._watches = [Watches() for _ in range(samples + 1)]
         self._unseen: list[Unseen] = []  # by the samples' watches
-        self.native = _native.Window(curve, stacks, costs)
+        self.native = _native.Window(curve, stacks, costs, owner[1] if owner else 0)
         if curve:
             _with_curves.append(self.native)
-        self._process = resident.Watch() if process and resident.available() else None
-        self.scope = scope.join()
+        self.scope = owner[0] if owner else scope.join()
 
     def snapshot(self, default: str | None = None) -> Measurement:
         """The ledger's figures so far. The window stays open."""
@@ -93,20 +93,16 @@ class Window:
     def close(self, default: str | None = None, *, leaks: bool = False) -> Measurement:
         """`default` names the devices to judge, in place of those that the scope used."""
         try:
-            process = self._process.close() if self._process else None
-            if process and runtime.current().emulated and gpus_used():
-                # The emulated card's memory and its compiler are resident too.
-                process = process._replace(resident_rise=0)
             found = find_leaks(self.native) if leaks else None
-            runtime.current().poll()
+            runtime.poll()
             self.native.stop()
             reports = self._watches.pop().stop()
             reports += [unseen for unseen in self._unseen if unseen not in reports]
             while self._watches:  # An exception has cut the samples short.
                 self._watches.pop().stop()
             measurement = self._measure(self.native.close(op_name), reports, found, default)
-            if process or self._outer:
-                return dataclasses.replace(measurement, process=process, spans=self._spans())
+            if self._outer:
+                return dataclasses.replace(measurement, spans=self._spans())
             return measurement
         finally:
             self._release()
@@ -210,6 +206,7 @@ class Window:
 
     def _usage(self, row: _native.UsageRow) -> Usage:
         guesses = [*map(guess_of, row.guesses)]
+        row = row._replace(estimated=row.estimated or row.peak.high != row.peak.bytes)
         if steering := self._steering():
             guesses += steering
             row = row._replace(estimated=True, slack=None)
@@ -241,6 +238,7 @@ class Window:
             threads=groups.threads_of(row.at_peak, self._older_threads, stacks=stacks),
             collected=groups.sites_of(collected, stacks=stacks) if collected else (),
             thread_peaks=row.thread_peaks,
+            arrays_peak=row.arrays_peak,
         )
 
 
@@ -249,22 +247,24 @@ def _in_use(usages: dict[str, Usage]) -> tuple[str, ...]:
 
     A fixture's array on a GPU must not take the budget away from a window that works on the host.
     """
-    gpus = gpus_used()
-    on_a_gpu = any(usages[name].allocations for name in gpus if name in usages)
-    if gpus and (on_a_gpu or usages.get(CPU, IDLE).is_only_scalars):
+    working = [name for name, usage in usages.items() if name != CPU and usage.allocations]
+    gpus = tuple(sorted({*gpus_used(), *working}, key=NAMES.index))
+    if gpus and (working or usages.get(CPU, IDLE).is_only_scalars):
         return gpus
     return (*gpus, CPU)
 
 
 def guess_of(row: _native.GuessRow) -> Guess:
     """The ledger's record of a modelled workspace or of a retry, as plain data."""
+    name = _native.name_text(row.name)
+    lingers = name == "record_stream"
     return Guess(
-        "retry" if row.transferred else "workspace",
-        _native.name_text(row.name),
+        "lingering" if lingers else "retry" if row.transferred else "workspace",
+        name,
         location(row.site),
         Figure(row.size.bytes, row.size.low, None if row.unbounded else row.size.high),
         op_name(row.op),
-        row.at_high or bool(row.allocations),
+        row.at_high or bool(row.allocations) or lingers,
         row.allocations,
         row.transferred,
     )

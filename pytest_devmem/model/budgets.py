@@ -32,11 +32,6 @@ class Budget(NamedTuple):
             return self.limit is not None and not self.op
         return self.kind in ("scaling", "baseline")
 
-    @property
-    def may_bound_the_host(self) -> bool:
-        """True for a limit on the whole peak, unless it names a GPU."""
-        return self.bounds_the_peak and self.device in (None, CPU)
-
 
 class Verdict(NamedTuple):
     """What one measurement says about one budget, on one device."""

@@ -61,9 +61,11 @@ class Unseen(NamedTuple):
     only: str = ""
 
 
-class Process(NamedTuple):
-    """What the operating system saw during a window. It informs, and never decides a verdict."""
+class Child(NamedTuple):
+    """A Python process that the measured one has started, directly or through others."""
 
-    resident_rise: int  # of this process, at its highest
-    children: tuple[str, ...] = ()  # the commands of the processes that were started
-    child_resident: int = 0  # the peak of the largest child, or 0 if it is unknown
+    name: str  # its name in `multiprocessing`, or else its command
+    pid: int
+
+    def __str__(self) -> str:
+        return f"child process {self.pid} ({self.name})"

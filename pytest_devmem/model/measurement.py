@@ -1,11 +1,11 @@
 """What a window saw, as frozen plain data."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, final, get_args
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, final, get_args
 
 from pytest_devmem.model import devices
-from pytest_devmem.model.caveats import Assumption, Doubt, Process, Unseen
+from pytest_devmem.model.caveats import Assumption, Child, Doubt, Unseen
 from pytest_devmem.model.composition import Composition
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.locations import ArrayType, Location
@@ -123,11 +123,12 @@ class Guess(NamedTuple):
     """One reason why a simulated run's figures have a range.
 
     A "workspace" is a block that a model sized. A "retry" is work that a card may repeat, and
-    that was left out. After a look at "free memory", any size or branch may have been derived
-    from it. So it may from the "zeros" that an earlier test was given, and could have kept.
+    that was left out. A "lingering" block is freed, but another stream may still be using it.
+    After a look at "free memory", any size or branch may have been derived from it. So it may
+    from the "zeros" that an earlier test was given, and could have kept.
     """
 
-    kind: Literal["workspace", "retry", "free memory", "zeros"]
+    kind: Literal["workspace", "retry", "lingering", "free memory", "zeros"]
     name: str
     where: Location
     size: Figure
@@ -185,6 +186,7 @@ class Usage(NamedTuple):
     # but the program may still have been using it at the peak.
     collected: tuple[Site, ...] = ()
     thread_peaks: int | None = None  # the sum of each thread's own peak, if others allocated
+    arrays_peak: int = 0  # the peak as it would be with nothing but arrays
 
     @property
     def peak_range(self) -> Figure:
@@ -225,7 +227,8 @@ class Measurement:
 
     Index it by device, as in `measurement["GPU:0"]`, for that device's `Usage`. Its own figures
     are the largest among the `judged` devices, which are those that a budget with no device
-    applies to. It is plain data: it can be pickled, and reading it imports nothing.
+    applies to. Both take the process with the highest figure, among this one and its `children`.
+    It is plain data: it can be pickled, and reading it imports nothing.
     """
 
     usages: tuple[Usage, ...]
@@ -238,19 +241,20 @@ class Measurement:
     leaks: tuple[Leak, ...] = ()
     gpus: int = 0  # how many the machine had
     trusted: bool = False  # The user asked for estimates to be judged as if they were real.
-    process: Process | None = None
     device_named: bool = False  # The user chose `judged`, which otherwise follows from use.
     spans: tuple[Span, ...] = ()  # its place in the window around it, if that keeps a timeline
+    children: tuple["Measurement", ...] = ()  # one for each child process that allocated
+    child: Child | None = None  # the process that this one is of, if that is a child
 
     def __getitem__(self, device: object) -> Usage:
         """Raises ValueError if the machine had no such device, or several that match."""
         name = devices.parse_device(device)
         if name not in self.devices:
             name = devices.only(name, devices.expand(name, self.gpus))
-        return self.on(name)
+        return max((each.on(name) for each in self.processes), key=lambda usage: usage.peak)
 
     def on(self, name: str) -> Usage:
-        """The usage of the device with exactly this name. It is blank if there was none."""
+        """This process's usage of the device with exactly this name, or a blank one."""
         for usage in self.usages:
             if usage.device == name:
                 return usage
@@ -262,18 +266,27 @@ class Measurement:
         return {usage.device: usage for usage in self.usages}
 
     @property
+    def processes(self) -> tuple["Measurement", ...]:
+        """This measurement, and then those of the children."""
+        return (self, *self.children)
+
+    @property
     def _each(self) -> list[Usage]:
-        return [self.on(name) for name in self.judged]
+        return [each.on(name) for each in self.processes for name in each.judged]
+
+    @property
+    def _largest(self) -> Usage:
+        return max(self._each, key=lambda usage: usage.peak)
 
     @property
     def device(self) -> str:
         """The judged device with the largest peak."""
-        return max(self._each, key=lambda usage: usage.peak).device
+        return self._largest.device
 
     @property
     def peak(self) -> int:
         """The most bytes that were live at once, of the blocks allocated in the window."""
-        return self.on(self.device).peak
+        return self._largest.peak
 
     @property
     def peak_low(self) -> int:
@@ -304,7 +317,7 @@ class Measurement:
     @property
     def sites(self) -> tuple[Site, ...]:
         """The lines whose blocks were live at the first peak, largest first."""
-        return self.on(self.device).sites
+        return self._largest.sites
 
     @property
     def composition(self) -> dict[str, int]:
@@ -314,15 +327,27 @@ class Measurement:
         inputs), "backward_temporaries", "optimiser_temporaries", "workspace" and "other". Empty
         parts are left out, and so is everything if nearly all of the peak is "other".
         """
-        return dict(self.on(self.device).composition)
+        return dict(self._largest.composition)
 
     @property
     def basis(self) -> Basis:
         """How the figures are known. With several devices, it is the weakest of theirs."""
         bases = [usage.basis for usage in self._each]
-        if any(not unseen.only and unseen.device != CPU for unseen in self.unmeasured):
+        unmeasured = (unseen for each in self.processes for unseen in each.unmeasured)
+        if any(not unseen.only and unseen.device != CPU for unseen in unmeasured):
             return "unmeasured"  # We cannot even tell which device should be judged.
         return max(bases, key=get_args(Basis).index)
+
+    def renamed(self, names: Mapping[str, str]) -> "Measurement":
+        """The same figures, with other names for some devices."""
+
+        def moved(items: Iterable[Any]) -> tuple[Any, ...]:
+            return tuple(
+                each._replace(device=names.get(each.device, each.device)) for each in items
+            )
+
+        judged = tuple(names.get(name, name) for name in self.judged)
+        return replace(self, usages=moved(self.usages), leaks=moved(self.leaks), judged=judged)
 
     def leak_on(self, device: str) -> Leak:
         """What survived a collection. It is looked for only under `max_leak`."""

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypedDict, TypeVar
 import msgspec
 
 Count = Annotated[int, msgspec.Meta(ge=0)]  # of bytes, or of anything else
+Part = Literal["fixtures", "child processes"]  # of a test, beside its own call phase
 Value = TypeVar("Value")
 FAILED = ("failed", "error")  # the outcomes that fail a run
 
@@ -124,6 +125,7 @@ class DeviceResult(Record, frozen=True):
     composition: dict[str, Count] = {}  # what the peak is made of, where that is known
     timeline: TimelineResult | None = None
     thread_peaks: Count | None = None  # the sum of each thread's own peak, if others allocated
+    arrays_peak: Count | None = None  # only where memory outside arrays raised the peak
 
 
 NO_MEMORY = DeviceResult(0, 0, 0, 0, 0, 0, "measured", ())  # Most tests allocate no array.
@@ -176,6 +178,7 @@ class BudgetResult(Record, frozen=True):
     causes: tuple[str, ...] = ()  # why the figure is so high, in sentences
     advice: str = ""
     leaked: tuple[SiteResult, ...] = ()  # what survived a collection, if that broke the budget
+    child: str | None = None  # the child process that it was judged in, if it was
 
     @property
     def share(self) -> float:
@@ -189,10 +192,18 @@ class BudgetResult(Record, frozen=True):
         return "unmeasured" if self.unmeasured else self.verdict
 
 
+class ProcessResult(Record, frozen=True):
+    """The process that measured a result."""
+
+    name: str  # "main", an xdist worker's such as "gw0", or a child's
+    pid: Count
+
+
 class WindowResult(Record, frozen=True):
     label: str
     devices: dict[str, DeviceResult]
     spans: dict[str, tuple[Count, Count]] = {}  # on the test's timeline: begin < event <= end
+    process: ProcessResult | None = None  # the child that it is of, if it is of one
 
 
 class AdviceResult(Record, frozen=True, omit_defaults=False, kw_only=True):
@@ -223,11 +234,12 @@ class ChangeResult(Record, frozen=True):
     headline: str = ""  # These three are for growth only.
     sites: tuple[GrowthResult, ...] = ()
     ops: tuple[GrowthResult, ...] = ()
-    of_fixtures: bool = False  # The peaks are those of the test's function-scoped fixtures.
+    # The peaks are not the call phase's own, but those of this part of the test.
+    part: Part | None = None
 
     @property
     def subject(self) -> str:
-        return f"{self.device} in fixtures" if self.of_fixtures else self.device
+        return f"{self.device} in {self.part}" if self.part else self.device
 
 
 class BaselineResult(Record, frozen=True):
@@ -253,13 +265,8 @@ class CallFigures(Record, frozen=True):
     is_idle: bool = False
     fixtures: dict[str, DeviceResult] | None = None
     exempt: bool = False
-
-
-class ProcessResult(Record, frozen=True):
-    """The process that measured a result."""
-
-    name: str  # "main", or an xdist worker's, such as "gw0"
-    pid: Count
+    children: dict[str, DeviceResult] = {}
+    unfollowed: tuple[str, ...] = ()
 
 
 class TestResult(Record, frozen=True):
@@ -289,19 +296,26 @@ class TestResult(Record, frozen=True):
     fixtures: dict[str, DeviceResult] | None = None  # of function scope; None if not measured
     exempt: bool = False  # Its marker leaves it out of the baseline.
     ran_past_doubt: bool = False  # Its figures go past `doubt`, and it has none up to there.
+    children: dict[str, DeviceResult] = {}  # the call phase's largest child process on each device
+    unfollowed: tuple[str, ...] = ()  # why some memory of its children was not seen
+    arrays_only: bool = False  # It counts neither native memory nor child processes.
 
     @property
     def is_idle(self) -> bool:
         """True if it has no budget, and is known to have allocated nothing."""
-        allocated = any(usage.total for usage in self.devices.values())
-        return not (self.budgets or self.unmeasured or allocated)
+        allocated = any(usage.total for usage in self.devices.values()) or self.children
+        return not (self.budgets or self.unmeasured or self.unfollowed or allocated)
 
     @property
     def shown_devices(self) -> list[str]:
         """The devices that get a row in a table: the judged, the budgeted and the unmeasured."""
         named = [*(self.judged or self.devices), *(budget.device for budget in self.budgets)]
-        named += filter(self.is_unmeasured, self.devices)
+        named += [*filter(self.is_unmeasured, self.devices), *self.children]
         return [name for name in dict.fromkeys(named) if name in self.devices]
+
+    def highest_peak(self, device: str) -> int:
+        """The call phase's peak on a device, in whichever process held the most."""
+        return max(each.get(device, NO_MEMORY).peak for each in (self.devices, self.children))
 
     def is_unmeasured(self, device: str) -> bool:
         """True if some of the call phase's memory on this device was not seen."""

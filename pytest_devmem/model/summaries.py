@@ -13,6 +13,7 @@ from pytest_devmem.model.results import (
     DeviceResult,
     FrameResult,
     OpResult,
+    ProcessResult,
     SiteResult,
     StackResult,
     TimelineResult,
@@ -20,7 +21,7 @@ from pytest_devmem.model.results import (
 )
 from pytest_devmem.model.text import printable
 
-_PARTS, _STACKS, SOURCE_LENGTH = 8, 32, 200
+_PARTS, _STACKS, _CHILDREN, SOURCE_LENGTH = 8, 32, 16, 200
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -107,6 +108,7 @@ def device_result(usage: Usage) -> DeviceResult:
         composition=dict(usage.composition),
         timeline=_timeline(usage.timeline) if usage.timeline.points else None,
         thread_peaks=usage.thread_peaks,
+        arrays_peak=usage.arrays_peak if usage.arrays_peak != usage.peak else None,
     )
 
 
@@ -115,6 +117,26 @@ def device_results(measurement: Measurement, named: Iterable[str] = ()) -> dict[
     used = [u.device for u in measurement.usages if u.allocations or u.basis == "unmeasured"]
     names = dict.fromkeys((*measurement.judged, *named, *used))
     return {name: device_result(measurement.on(name)) for name in names}
+
+
+def largest_children(measurement: Measurement) -> dict[str, DeviceResult]:
+    """For each device that a child process allocated on, the figures of the largest."""
+    usages = [usage for child in measurement.children for usage in child.usages if usage.peak]
+    largest = {usage.device: usage for usage in sorted(usages, key=lambda usage: usage.peak)}
+    return {device: device_result(largest[device]) for device in sorted(largest)}
+
+
+def listed_children(
+    measurements: Iterable[Measurement], verdicts: Sequence[Verdict]
+) -> list[Measurement]:
+    """The children that a report lists as windows: those with a verdict, and the largest few."""
+    judged = {id(verdict.measurement) for verdict in verdicts}
+    return [
+        child
+        for measurement in measurements
+        for rank, child in enumerate(sorted(measurement.children, key=lambda each: -each.peak))
+        if rank < _CHILDREN or id(child) in judged
+    ]
 
 
 def budget_results(
@@ -147,6 +169,7 @@ def _budget(verdict: Verdict, window_index: int | None, of_block: bool) -> Budge
         causes=verdict.causes,
         advice=verdict.advice,
         leaked=tuple(map(_site, leaked)) if budget.kind in ("max_leak", "no_growth") else (),
+        child=printable(str(measurement.child)) if measurement.child else None,
     )
 
 
@@ -163,4 +186,8 @@ def window_results(
 def _window(measurement: Measurement, verdicts: Sequence[Verdict]) -> WindowResult:
     spans = {span.device: (span.begin, span.end) for span in measurement.spans}
     named = [verdict.device for verdict in verdicts]
-    return WindowResult(measurement.label, device_results(measurement, named), spans)
+    label, devices = measurement.label, device_results(measurement, named)
+    if child := measurement.child:
+        label = printable(str(child) if label == "call" else f"{label}, in {child}")
+        return WindowResult(label, devices, {}, ProcessResult(printable(child.name), child.pid))
+    return WindowResult(label, devices, spans)

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn, cast, final
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _RUNNER = pytest.StashKey["Runner | _Unavailable"]()
 _RESULTS = pytest.StashKey["Results"]()
+_STOP_FOLLOWING = pytest.StashKey[Callable[[], None]]()
 _kept_modules: dict[str, ModuleType] = {}
 
 
@@ -65,6 +66,11 @@ def _prepare(config: pytest.Config, arguments: object) -> None:
         from pytest_devmem.plugin import hardware
 
         hardware.prepare(config, chosen)
+    if (chosen.measures_all or chosen.dry_run) and not why_no_native_module():
+        from pytest_devmem.processes import parent
+
+        config.stash[_STOP_FOLLOWING] = parent.follow_children()
+        config.add_cleanup(config.stash[_STOP_FOLLOWING])
 
 
 def _keep_modules(config: pytest.Config) -> None:
@@ -169,6 +175,8 @@ def pytest_runtest_teardown(item: pytest.Item) -> None:
 def pytest_xdist_setupnodes(config: pytest.Config) -> None:
     """A controller collects nothing, so it cannot know whether its workers will measure."""
     _results(config)
+    if stop_following := config.stash.get(_STOP_FOLLOWING, None):
+        stop_following()  # The workers are no test's children.
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The hooks around each test. They are registered only in a run that measures something."""
 
+import sys
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, final
 
@@ -17,12 +18,23 @@ from pytest_devmem.plugin import internals, options, outcome
 from pytest_devmem.plugin.markers import SetupError
 from pytest_devmem.plugin.results import Results
 from pytest_devmem.plugin.run import Attempt, Suite
+from pytest_devmem.processes import parent
 
 if TYPE_CHECKING:
     from pytest_devmem.api.facade import Devmem
     from pytest_devmem.plugin.simulation import SimulatedPhases
 
 _UNJUDGED = "devmem-unjudged"
+
+
+def _leave_out_other_plugins(plugins: pytest.PytestPluginManager) -> None:
+    """They work inside a test's call phase too. A library with a plugin in it is no such tool."""
+    for _, distribution in plugins.list_plugin_distinfo():
+        package = distribution.project_name.lower().replace("-", "_")
+        is_a_tool = package.startswith("pytest_") or package == "hypothesis"
+        file = getattr(sys.modules.get(package), "__file__", None) or ""
+        if is_a_tool and sites.is_installed(file):
+            sites.add_author(file.removesuffix("__init__.py"), _native.Author.tooling)
 
 
 @final
@@ -48,15 +60,14 @@ class _FixtureWindows:
         if fixturedef.scope == "function":
             attempt.open_setup()
             return (yield)
-        checks = filter(None, (attempt.setup_check, attempt.fixtures_check))
-        windows = [check.window.native for check in checks]
-        for window in windows:
-            window.pause()  # Only the first test to use a wider fixture would pay for it.
+        checks = [*filter(None, (attempt.setup_check, attempt.fixtures_check))]
+        for check in checks:
+            check.pause(True)  # Only the first test to use a wider fixture would pay for it.
         try:
             return (yield)
         finally:
-            for window in windows:
-                window.resume()
+            for check in checks:
+                check.pause(False)
 
 
 @final
@@ -111,7 +122,7 @@ class _CachedFixtures:
             raise
         finally:
             if internals.fixture_cache(fixture) is not cache:
-                runtime.current().poll()
+                runtime.poll()
                 self._effects[fixture] = finish()
             else:
                 finish()
@@ -134,6 +145,8 @@ class Runner:
         sites.set_root(str(config.rootpath))
         self._plugins.register(_BuiltIn(), "devmem-backends")
         registry.add(b for listed in config.hook.pytest_devmem_backends() for b in listed)
+        _leave_out_other_plugins(self._plugins)
+        config.add_cleanup(parent.follow_children())
         internals.wrap_fixture_requests(config, _CachedFixtures())
         config.add_cleanup(out_of_memory.listen(self._note_refusal))
         internals.wrap_assertion_printing(config, uncharged)
@@ -160,6 +173,7 @@ class Runner:
         attempt, self._current = self._current, None
         if attempt:
             attempt.end()
+            parent.publish()
 
     def _note_refusal(self, request: _native.GuessRow, library: str) -> None:
         if attempt := self._current:
@@ -178,6 +192,7 @@ class Runner:
         __tracebackhide__ = True
         attempt = self._attempt(item)
         attempt.before_setup()
+        parent.publish()
         if not self._watches_fixtures and (self._suite.steadies or attempt.wants_setup):
             self._watches_fixtures = True
             self._plugins.register(_FixtureWindows(lambda: self._current), "devmem-fixtures")
@@ -189,6 +204,7 @@ class Runner:
         __tracebackhide__ = True
         self.expect_budgets()
         self._attempt(item).after_setup()
+        parent.publish()
 
     def check_markers_were_seen(self) -> None:
         """Called in the teardown of an item with a marker, which the test itself may have added."""

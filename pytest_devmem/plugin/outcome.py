@@ -120,7 +120,7 @@ def of_call(attempt: Attempt, own: BaseException | None) -> BaseException | None
     """What the call phase raises, given that the test raised `own`."""
     __tracebackhide__ = True
     item, scope = attempt.item, attempt.scope
-    runtime.current().poll()
+    runtime.poll()
     # A baseline that cannot be compared loses its guard, but does not skip the test.
     verdicts = [v for v in attempt.verdicts if v.budget.kind != "baseline" or v.fails]
     has_blocks = scope.verdicts or scope.open_budgets or scope.unentered

@@ -42,6 +42,8 @@ from pytest_devmem.model.summaries import (
     budget_results,
     device_result,
     device_results,
+    largest_children,
+    listed_children,
     window_results,
 )
 from pytest_devmem.model.text import printable
@@ -337,7 +339,9 @@ class Attempt:
         if suite.steadies:
             self._mark_caches()
             stacks = self._options.records_all_stacks
-            self.fixtures_check = Check(suite.policy, "fixtures", stacks=stacks, costs=False)
+            self.fixtures_check = Check(
+                suite.policy, "fixtures", stacks=stacks, costs=False, children=False
+            )
             self._begin_guard(self.fixtures_check)
 
     def close_setup(self, *, raised: bool = False) -> None:
@@ -415,9 +419,13 @@ class Attempt:
         """Works out the figures that a baseline keeps, and compares them."""
         declared = [declaration.budget for declaration in self.declared]
         named = [device for _, device in applying(declared, call)]
-        devices = device_results(call, named)
+        children = largest_children(call)
+        devices = device_results(call, [*named, *children])
+        unseen = (each for child in call.children for each in child.unmeasured if not each.only)
+        unfollowed = tuple(sorted({each.reason for each in unseen}))
         unmeasured = tuple(sorted({each.reason for each in call.unmeasured if not each.only}))
-        is_idle = not (named or unmeasured or any(usage.total for usage in devices.values()))
+        allocated = any(usage.total for usage in devices.values())
+        is_idle = not (named or unmeasured or allocated or call.children)
         read = self._first_read({name: usage.total for name, usage in devices.items()})
         until, trusted_read = (None, read) if self.scope.trusted else (read, None)
         if own is not None and until is None:
@@ -427,7 +435,15 @@ class Attempt:
             usages = self._fixtures.usages if self._fixtures else ()
             fixtures = {usage.device: device_result(usage) for usage in usages if usage.peak}
         self._figures = CallFigures(
-            devices, unmeasured, until, trusted_read, is_idle, fixtures, self._exempt
+            devices,
+            unmeasured,
+            until,
+            trusted_read,
+            is_idle,
+            fixtures,
+            self._exempt,
+            children,
+            unfollowed,
         )
         return self._against_baseline(call)
 
@@ -487,10 +503,12 @@ class Attempt:
             self._against_baseline(None)
         budgets: tuple[BudgetResult, ...] = ()
         windows: tuple[WindowResult, ...] = ()
-        if self.verdicts or current.windows:
-            budgets = budget_results(self.verdicts, current.windows)
-            budgets += budget_results(current.verdicts, current.windows, of_blocks=True)
-            windows = window_results(current.windows, [*self.verdicts, *current.verdicts])
+        if self.verdicts or current.windows or (call and call.children):
+            verdicts, own = [*self.verdicts, *current.verdicts], current.windows
+            listed = [*own, *listed_children([call, *own] if call else own, verdicts)]
+            budgets = budget_results(self.verdicts, listed)
+            budgets += budget_results(current.verdicts, listed, of_blocks=True)
+            windows = window_results(listed, verdicts)
         figures = self._figures
         return TestResult(
             nodeid=self.item.nodeid,
@@ -509,6 +527,8 @@ class Attempt:
             process=_process(os.getpid()),
             fixtures=figures.fixtures,
             exempt=self._exempt,
+            children=figures.children,
+            unfollowed=figures.unfollowed,
             **self._extras,
         )
 

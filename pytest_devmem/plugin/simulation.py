@@ -66,7 +66,7 @@ class CollectionReads:
         scope.enter(collecting)
         try:
             report = yield
-            runtime.current().poll()
+            runtime.poll()
         finally:
             scope.leave(collecting)
         collector.stash[_COMPUTED] = collecting.computed._replace(blocks=collecting.own_blocks())
@@ -165,7 +165,7 @@ class SimulatedPhases:
             raise
         except BaseException as error:
             own = error
-        runtime.current().poll()
+        runtime.poll()
         # A thread may have read, or a fixture may have caught its stop.
         if own is None and (scope.trusted or not scope.doubt):
             return

@@ -1,7 +1,7 @@
 """Stops a test's code at a read of unknown values, on whichever thread it runs.
 
-A thread that ends early may leave others waiting for it. The test's own thread is therefore woken
-by a signal, and the process does not wait at its exit for a thread that was left stranded.
+A thread or a child process that ends early may leave others waiting for it. The test's own thread
+is therefore woken by a signal, and the process does not wait at its exit for a stranded thread.
 """
 
 import signal
@@ -16,11 +16,11 @@ import pytest
 
 from pytest_devmem.errors import Undecided
 from pytest_devmem.judge.messages import skip_reason
-from pytest_devmem.measure import scope
+from pytest_devmem.measure import runtime, scope
 from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.plugin.internals import StoppedAtRead
+from pytest_devmem.processes import exchange, parent
 
-_WAKE = signal.SIGRTMIN + 9
 _SECONDS_BETWEEN_WAKINGS = 1.0
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 
@@ -56,7 +56,7 @@ class _QuietHook:
 class _Phase:
     """The `stop_at_read` of one phase of one test."""
 
-    stopped_a_thread = False
+    stopped_a_thread = has_waited = False
 
     def __init__(self) -> None:
         self._thread = threading.current_thread()
@@ -69,14 +69,15 @@ class _Phase:
         # Any other thread may serve later tests too, which would wait for it for ever.
         may_end = _in_a_pool() or threading.current_thread() in self.own_threads()
         if may_end and self._thread is threading.main_thread():
-            self._expect_waiting()
+            self.expect_waiting()
             raise ThreadStopped(skip_reason((), doubt))
 
     def own_threads(self) -> list[threading.Thread]:
         """The running threads that began in this phase, and that Python awaits at its exit."""
         return [each for each in threading.enumerate() if not (each.daemon or each in self._older)]
 
-    def _expect_waiting(self) -> None:
+    def expect_waiting(self) -> None:
+        """Other code has been stopped, so the test is stopped too unless it soon ends by itself."""
         if not isinstance(threading.excepthook, _QuietHook):
             threading.excepthook = _QuietHook()
         if not self.stopped_a_thread:
@@ -85,17 +86,22 @@ class _Phase:
 
     def _keep_waking(self) -> None:
         time.sleep(_SECONDS_BETWEEN_WAKINGS)
+        self.has_waited = True
         while scope.current().stop_at_read is self:
-            signal.pthread_kill(self._thread.ident or 0, _WAKE)
+            signal.pthread_kill(self._thread.ident or 0, exchange.WAKE)
             time.sleep(_SECONDS_BETWEEN_WAKINGS)
 
 
 def _wake(number: int, frame: object) -> None:
     __tracebackhide__ = True
+    runtime.poll()
     current = scope.current()
     phase = current.stop_at_read
-    if isinstance(phase, _Phase) and phase.stopped_a_thread and current.doubt:
+    if not (isinstance(phase, _Phase) and current.doubt) or current.trusted:
+        return
+    if phase.has_waited:
         raise StoppedAtRead(skip_reason((), current.doubt))
+    phase.expect_waiting()  # A child process has sent the signal.
 
 
 @final
@@ -105,7 +111,8 @@ class Stopper:
     def __init__(self, config: pytest.Config) -> None:
         self._maybe_stranded: list[threading.Thread] = []
         if threading.current_thread() is threading.main_thread():
-            signal.signal(_WAKE, _wake)
+            signal.signal(exchange.WAKE, _wake)
+            parent.wake_at_reads()
         config.add_cleanup(self._give_up_on_stranded)
 
     def phase(self, current: scope.Scope) -> Generator[None, None, None]:

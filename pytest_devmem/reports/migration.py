@@ -42,6 +42,7 @@ def _test(test: TestResult) -> TestResult:
         budgets=tuple(replace(b, window_index=_window_index(test, b)) for b in test.budgets),
         advice=tuple(replace(item, device=item.device or main) for item in test.advice),
         baseline=test.baseline and _with_changes(test, test.baseline),
+        arrays_only=True,
         ran_past_doubt=bool(test.doubt) and not (test.until or test.trusted_read),
     )
 

@@ -89,6 +89,9 @@ def _rows(result: TestResult, device: str, columns: int, verbose: bool) -> Itera
         notes += _wrapped(question, columns)
     name = result.nodeid if verbose else result.nodeid.split("::", 1)[-1]
     yield _row(name, result.devices[device], own, notes)
+    has_its_row = any(budget.child for budget, _ in others)
+    if device in result.children and not has_its_row:
+        yield _row("  largest child process", result.children[device], None)
     for budget, label in others:
         if usage := budgets.usage_of(result, budget):
             short = re.sub(r"^.*\.py:(\d+)$", r"block at line \1", label)
@@ -205,7 +208,7 @@ def report_lines(
 ) -> list[str]:
     active = [result for result in results if not result.is_idle]
     rows = [(result, device) for result in active for device in result.shown_devices]
-    rows.sort(key=lambda row: (-row[0].devices[row[1]].peak, row[0].nodeid))
+    rows.sort(key=lambda row: (-row[0].highest_peak(row[1]), row[0].nodeid))
     lines: list[str] = []
     figures = ""
     for device in dict.fromkeys(device for _, device in rows):
@@ -223,7 +226,9 @@ def report_lines(
         lines.append("   ".join(legend))
     if idle := sum(result.is_idle for result in results if result.devices):
         lines.append(f"{counted(idle, 'test')} allocated nothing")
-    reasons = Counter(reason for result in results for reason in result.unmeasured)
+    reasons = Counter(
+        reason for result in results for reason in (*result.unmeasured, *result.unfollowed)
+    )
     lines += [printable(f"{counted(n, 'test')} unmeasured: {why}") for why, n in reasons.items()]
     count = 3 * _TOP if verbose else _TOP
     lines += _compositions(rows, len(rows) if verbose else _TOP, columns)

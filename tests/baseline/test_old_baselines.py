@@ -55,10 +55,12 @@ def test_a_save_writes_version_2_and_loses_nothing(tmp_path, commit):
 
 def test_what_an_entry_lacks_is_spelled_out():
     first = file.load(STORED / "3a9bb09" / "devmem-baseline.json")[DRY_RUN][CHUNKED]
-    assert first["CPU:0"] == Guard(0, recorded=False, warm_caches=True, by_node_id=True, plain=True)
+    assert first["CPU:0"] == Guard(
+        0, recorded=False, warm_caches=True, by_node_id=True, plain=True, arrays_only=True
+    )
     assert (first["GPU:0"].peak, first["GPU:0"].models) == (400 << 20, "unknown")
     later = file.load(STORED / "c0b42b2" / "devmem-baseline.json")[DRY_RUN]
-    assert later["test_it.py::test_blocks"]["CPU:0"] == Guard(0, plain=True)
+    assert later["test_it.py::test_blocks"]["CPU:0"] == Guard(0, plain=True, arrays_only=True)
     assert later["test_it.py::test_blocks"]["GPU:0"].models == "36d2b8f6"
 
 

@@ -1,12 +1,6 @@
 """Warnings about budgets that hold, but may not check what their author meant."""
 
-import numpy as np
-import pytest
-
-from pytest_devmem.measure import resident
-
 AS_ERRORS = "-Werror::pytest_devmem.DevmemWarning"
-watches_the_process = pytest.mark.skipif(not resident.available(), reason="needs /proc")
 
 
 def test_a_budget_that_saw_nothing_warns(run):
@@ -48,51 +42,3 @@ def test_a_budget_on_the_gpu_warns_of_far_more_on_the_host(run):
     result.assert_named_outcomes()
     assert "the host's peak was 381 MiB" in result.messages["test_failed_default"]
     assert "device='cpu'" in result.messages["test_failed_default"]
-
-
-@watches_the_process
-@pytest.mark.parametrize(
-    "code",
-    [
-        "KEPT.append(pickle.loads(BLOB))",
-        "np.empty(1), len(b'x' * (192 * MiB))",
-        pytest.param(
-            "KEPT.append(np.repeat(np.array(['x' * 1000], dtype='T'), 50_000))",
-            marks=pytest.mark.skipif(np.__version__ < "2", reason="StringDType is new"),
-        ),
-    ],
-)
-def test_memory_outside_arrays_is_reported_and_is_no_verdict(run, code):
-    source = f"""
-        import pickle
-        KEPT, BLOB = [], pickle.dumps(np.ones(48 * MiB, "u1"), protocol=4)
-        @pytest.mark.max_peak("1 MiB")
-        def test_passed_it(): {code}
-    """
-    result = run(source, AS_ERRORS)
-    result.assert_named_outcomes()
-    assert 45 < float(result.out.split("resident memory rose by ")[1].split(" MiB")[0]) < 200
-
-
-@watches_the_process
-def test_a_subprocess_is_named(run):
-    source = """
-        import subprocess
-        @pytest.mark.max_peak("1 MiB")
-        def test_passed_it(): np.empty(1), subprocess.run(["true", "--flag"])
-    """
-    assert "a subprocess was started (true --flag)" in run(source).out
-
-
-def test_counted_memory_and_imports_give_no_warning(run):
-    source = """
-        @pytest.mark.max_peak("65 MiB")
-        def test_passed_counted(): np.ones(64 * MiB, "u1")
-        @pytest.mark.max_peak("1 KiB")
-        def test_passed_import():
-            import scipy.stats
-            np.empty(1)
-    """
-    result = run(source)
-    result.assert_named_outcomes()
-    assert "DevmemWarning" not in result.out

@@ -150,7 +150,9 @@ def test_taking_the_advice_gives_the_predicted_peak(profile, xp, kind, body):
     assert len(before.advice) <= 3
     for item in before.advice:
         after, result = profile(item.applied_to(source))
-        assert after.peak == pytest.approx(item.peak_after, rel=0.01), item
+        # NumPy's two buffers for casting are not foreseen to come or go.
+        buffers = 2 * 2**16 if xp is np and kind == "promotion" else 0
+        assert after.peak == pytest.approx(item.peak_after, rel=0.01, abs=buffers), item
         assert after.peak < before.peak
         assert result.shape == expected.shape
         if xp is np:

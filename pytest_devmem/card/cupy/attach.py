@@ -81,10 +81,12 @@ def attach(card: SimulatedCard) -> None:
     originals = [_Originals(api) for api in (runtime_api, driver_api, nvrtc) if is_loaded("cupy")]
     cuda = driver_api.get_build_version()
     reader, of_driver = ArrayReader(card.values), Driver(card).stand_ins()
-    _replace(runtime_api, card, "runtime", runtime.stand_ins(runtime_api, cuda, card, reader))
-    if runtime_api.getDevice is _native.simulated_device:
+    of_runtime = runtime.stand_ins(runtime_api, cuda, card, reader)
+    _replace(runtime_api, card, "runtime", of_runtime)
+    if runtime_api.getDevice is of_runtime["getDevice"]:
         # This is the commonest call by far, so it bypasses Python.
-        _native.aim_capsule(runtime_api.__pyx_capi__["getDevice"], _native.simulated_device_entry())
+        entry = _native.simulated_device_entry(card.shared, of_runtime["_obey"])
+        _native.aim_capsule(runtime_api.__pyx_capi__["getDevice"], entry)
     _replace(driver_api, card, "driver", of_driver)
     compiler = card.function("compiler", "compile", of_driver["compile"])
     compiler_facts: dict[str, StandIn] = {

@@ -55,7 +55,7 @@ class _Runtime:
 
     def __init__(self, api: Any, version: int, card: SimulatedCard, reader: Reader) -> None:
         self._api, self._version, self._card, self._reader = api, version, card, reader
-        self._memory, self._streams, self._gpus = card.memory, card.streams, card.gpus
+        self._memory, self._streams, self._shared = card.memory, card.streams, card.shared
         self._pool_settings: dict[tuple[int, int], int] = {}
         self._pools = [_native.new_handle() for _ in range(card.gpus)]
 
@@ -79,24 +79,32 @@ class _Runtime:
 
     # Devices
 
-    getDevice = staticmethod(_native.simulated_device)
+    def _check_device(self, device: int, lowest: int = 0) -> None:
+        __tracebackhide__ = True
+        self._check(lowest <= device < self.getDeviceCount(), _INVALID_DEVICE)
+
+    def getDevice(self) -> int:
+        self._obey(self._shared.obstacle())
+        return _native.simulated_device()
 
     def getDeviceCount(self) -> int:
-        return self._gpus
+        __tracebackhide__ = True
+        self._obey(self._shared.initialise())
+        return self._shared.gpus
 
     def setDevice(self, device: int) -> None:
-        self._check(0 <= device < self._gpus, _INVALID_DEVICE)
+        self._check_device(device)
         _native.set_simulated_device(device)
 
     def deviceCanAccessPeer(self, device: int, peerDevice: int) -> int:
         return int(device != peerDevice)
 
     def deviceGetAttribute(self, attrib: int, device: int) -> int:
-        self._check(0 <= device < self._gpus, _INVALID_DEVICE)
+        self._check_device(device)
         return self._card.attribute(attrib)
 
     def getDeviceProperties(self, device: int) -> Facts:
-        self._check(0 <= device < self._gpus, _INVALID_DEVICE)
+        self._check_device(device)
         facts = self._card.attributes
         return Facts(
             {key: facts[name] for key, name in _PROPERTIES.items()},
@@ -110,7 +118,7 @@ class _Runtime:
         return self._card.bus_id(device)
 
     def deviceSynchronize(self) -> None:
-        self._obey(self._streams.query_device())
+        self._obey(self._streams.synchronize_device())
 
     # Memory
 
@@ -119,22 +127,22 @@ class _Runtime:
         return address or 0
 
     def malloc(self, size: int) -> int:
-        self._obey(self._streams.check_unsafe_call())
+        self._obey(self._shared.initialise() or self._streams.check_unsafe_call())
         return size and self._obtained(self._memory.allocate(size))
 
     def mallocAsync(self, size: int, stream: int) -> int:
-        self._obey(self._streams.admit(stream))
+        self._obey(self._shared.initialise() or self._streams.admit(stream))
         return size and self._obtained(self._memory.allocate(size, "async"))
 
     def mallocFromPoolAsync(self, size: int, pool: int, stream: int) -> int:
         return self.mallocAsync(size, stream)
 
     def mallocManaged(self, size: int, flags: int = 1) -> int:
-        self._obey(self._streams.check_unsafe_call())
+        self._obey(self._shared.initialise() or self._streams.check_unsafe_call())
         return self._obtained(self._memory.map(size, "managed"))
 
     def hostAlloc(self, size: int, flags: int) -> int:
-        self._obey(self._streams.check_unsafe_call())
+        self._obey(self._shared.initialise() or self._streams.check_unsafe_call())
         return self._obtained(self._memory.map(size, "pinned"))
 
     def hostRegister(self, ptr: int, size: int, flags: int) -> None:
@@ -155,10 +163,11 @@ class _Runtime:
         self._check(advice in _KINDS_OF_ADVICE, _INVALID_VALUE)
 
     def memPrefetchAsync(self, devPtr: int, count: int, dstDevice: int, stream: int) -> None:
-        self._check(_HOST <= dstDevice < self._gpus, _INVALID_DEVICE)
+        self._check_device(dstDevice, _HOST)
 
     def memGetInfo(self) -> tuple[int, int]:
-        return self._card.shared.free_and_total()
+        self._obey(self._shared.initialise())
+        return self._shared.free_and_total()
 
     def pointerGetMemoryType(self, ptr: int) -> int:
         entry = self._memory.find(ptr)
@@ -183,12 +192,12 @@ class _Runtime:
 
     def memPoolSetAttribute(self, pool: int, attr: int, value: int) -> None:
         self._pool_settings[pool, attr] = value
+        self._shared.reset_pool_peak(self._pools.index(pool), attr)
 
     def memPoolGetAttribute(self, pool: int, attr: int) -> int:
         api = self._api
-        if attr in (api.cudaMemPoolAttrReservedMemCurrent, api.cudaMemPoolAttrUsedMemCurrent):
-            wanted = ("async", self._pools.index(pool))
-            return sum(e.size for e in self._memory.allocations() if (e.kind, e.device) == wanted)
+        if (size := self._shared.pool_bytes(self._pools.index(pool), attr)) is not None:
+            return size
         if attr == api.cudaMemPoolAttrReleaseThreshold or (pool, attr) in self._pool_settings:
             return self._pool_settings.get((pool, attr), 0)
         raise not_simulated(f"memPoolGetAttribute({attr})")
@@ -249,13 +258,13 @@ class _Runtime:
         return self._streams.query_stream(stream)
 
     def streamSynchronize(self, stream: int) -> None:
-        self._obey(self.streamQuery(stream))
+        self._obey(self._streams.synchronize_stream(stream))
 
     def eventQuery(self, event: int) -> int:
         return self._streams.query_event(event)
 
     def eventSynchronize(self, event: int) -> None:
-        self._obey(self.eventQuery(event))
+        self._obey(self._streams.synchronize_event(event))
 
     def eventCreate(self, flags: int = 0) -> int:
         return _native.new_handle()

@@ -44,7 +44,7 @@ def attach(card: SimulatedCard) -> None:
     when_imported("torch", functools.partial(_finish, calls, card))
     early = is_loaded("torch") and not builds.why_not_traced()
     # PyTorch counts the GPUs only once, so a count from before now is there to stay.
-    if early and sys.modules["torch"]._C._cuda_getDeviceCount() != card.gpus:
+    if early and sys.modules["torch"]._C._cuda_getDeviceCount() != card.shared.gpus:
         raise Unsupported(_USED_TOO_EARLY)
 
 
@@ -68,7 +68,7 @@ def _attach(calls: Calls, card: SimulatedCard) -> None:
     folder = os.path.join(os.path.dirname(sys.modules["torch._C"].__file__ or ""), "lib", "")
     calls.functions.add(card.values.lend)
     _native.attach_to_torch(os.fsencode(folder), card.values.lend)
-    when_imported("torch.cuda", functools.partial(_replace_nvml, card.gpus), first=True)
+    when_imported("torch.cuda", functools.partial(_replace_nvml, card), first=True)
 
 
 def _finish(calls: Calls, card: SimulatedCard) -> None:
@@ -79,14 +79,27 @@ def _finish(calls: Calls, card: SimulatedCard) -> None:
     from pytest_devmem.card.torch import autograd
 
     autograd.install()
+    _stall_at_sleeps(card)
     for function in calls.functions:
         never_compiled(function)
     if card.engine:
         card.engine.patch("torch")
 
 
-def _replace_nvml(gpus: int) -> None:
+def _stall_at_sleeps(card: SimulatedCard) -> None:
+    """Tests keep a stream busy with `_sleep`, and expect `record_stream` to hold blocks back."""
+    torch: Any = sys.modules["torch"]
+    sleep = torch._C._cuda_sleep
+
+    def stalling(cycles: int) -> None:
+        sleep(cycles)
+        card.streams.stall(torch.cuda.current_stream().cuda_stream)
+
+    torch._C._cuda_sleep = stalling
+
+
+def _replace_nvml(card: SimulatedCard) -> None:
     """PyTorch reaches NVML from Python: for a card's sensors, and to count GPUs before any use."""
     cuda: Any = sys.modules["torch.cuda"]
-    cuda._device_count_nvml = lambda: gpus
+    cuda._device_count_nvml = lambda: card.shared.gpus
     cuda._get_pynvml_handler = unsimulated("NVML")

@@ -114,6 +114,5 @@ def install(calls: Calls, card: SimulatedCard, cuda: tuple[int, ...]) -> None:
     major, minor = cuda
     version = struct.pack("i", 1000 * major + 10 * minor)
     calls.writes("cudaDriverGetVersion cudaRuntimeGetVersion cuDriverGetVersion", 0, version)
-    calls.writes("cudaGetDeviceCount cuDeviceGetCount", 0, struct.pack("i", card.gpus))
     calls.writes("cudaGetDeviceProperties*", 0, _properties(card, major))
     calls.serve_methods(_Queries(card))

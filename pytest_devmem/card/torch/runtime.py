@@ -20,7 +20,7 @@ _KEPT = """
 # Settings and hints that change no size.
 _SETTINGS = """
     cudaDeviceEnablePeerAccess cuFuncSetCacheConfig cuTensorMapEncodeTiled cudaProfilerStart
-    cudaProfilerStop cudaMemPoolSetAttribute cudaMemPoolSetAccess cudaMemPoolTrimTo
+    cudaProfilerStop cudaMemPoolSetAccess cudaMemPoolTrimTo
     cudaDeviceSetGraphMemAttribute cuInit cuCtxSetCurrent cuMemMap cuMemUnmap cuMemSetAccess
     cuModuleUnload cuLogsRegisterCallback cuLogsUnregisterCallback cudaMemcpyToSymbol"""
 _HANDLES = """

@@ -124,10 +124,11 @@ def blame(verdicts: Sequence[Verdict], window: Window) -> list[Verdict]:
     If a peak is too high and some blocks are still live, it runs the garbage collector, since
     nothing else tells garbage from data.
     """
-    if not any(peak_too_high(v) and v.measurement.on(v.device).retained for v in verdicts):
+    own = [verdict for verdict in verdicts if not verdict.measurement.child]
+    if not any(peak_too_high(v) and v.measurement.on(v.device).retained for v in own):
         return [*map(with_causes, verdicts)]
     with saved_garbage() as garbage:
-        completed = window.with_garbage(verdicts[0].measurement)  # what the finalizers free
+        completed = window.with_garbage(own[0].measurement)  # what the finalizers free
     cycles = {}
     if garbage:
         cycles = find_cycles(window.native, garbage)
@@ -140,4 +141,4 @@ def blame(verdicts: Sequence[Verdict], window: Window) -> list[Verdict]:
         held = by_line(part._replace(holder=cycles.get(part.location, "")) for part in parts)
         return with_causes(verdict, usage._replace(collected=held))
 
-    return [*map(explained, verdicts)]
+    return [with_causes(v) if v.measurement.child else explained(v) for v in verdicts]

@@ -19,7 +19,7 @@ from pytest_devmem.model.devices import NAMES
 from pytest_devmem.model.measurement import Cache, Figure, Leak
 
 _MAX_OBJECTS = 400_000  # about a second's search
-_ATOMS = {str, bytes, int, float, bool, type(None), types.CodeType, types.BuiltinFunctionType}
+_ATOMS = {int, float, bool, type(None), types.CodeType, types.BuiltinFunctionType}
 _LRU_CACHE = type(functools.lru_cache(len))
 _NOT_HOLDERS = ("pytest_devmem", "_pytest", "pytest", "pluggy")
 _CACHE_WORDS = {"cache", "caches", "cached", "memo", "memos", "memoized", "lru"}
@@ -80,7 +80,8 @@ def find_holders(extents: Iterable[tuple[int, int]]) -> dict[int, Holder]:
                 queue += _attributes(namespace, "module global", name)
     while queue and len(found) < len(sizes) and len(seen) < _MAX_OBJECTS:
         item, holder = queue.popleft()
-        if type(item) in _ATOMS or id(item) in seen:
+        is_short = type(item) in (str, bytes) and sys.getsizeof(item) < _native.LEAST_NATIVE_BYTES
+        if is_short or type(item) in _ATOMS or id(item) in seen:
             continue
         seen.add(id(item))
         if (start := block_of(item)) is not None:

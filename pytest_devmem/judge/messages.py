@@ -26,7 +26,7 @@ def failure(verdict: Verdict) -> str:
     """Why a verdict fails, with the lines to blame."""
     budget, device = verdict.budget, verdict.device
     if verdict.unmeasured:
-        return f"{budget.kind} on {device} is unmeasured{_in_child(verdict)}: {verdict.unmeasured}"
+        return f"{budget.kind} on {device} is unmeasured: {verdict.unmeasured}"
     lines = verdict.text.split("\n") if verdict.text else [_headline(verdict), *_evidence(verdict)]
     lines[0] += _in_child(verdict)
     # Summaries, such as JUnit's message, keep only a failure's first lines.

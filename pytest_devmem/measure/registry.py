@@ -130,7 +130,8 @@ class Registry:
         """The GPUs' names. This imports CuPy if no library that is loaded sees one."""
         if cards := runtime.current().cards:
             return [cards.name] * cards.number
-        names = max((backend.gpus() for backend in self.active), key=len, default=[])
+        # Asking a library would start CUDA, after which no forked child could use it.
+        names = real_gpus() or max((each.gpus() for each in self.active), key=len, default=[])
         if not names and "cupy" not in sys.modules and is_importable("cupy"):
             try:
                 importlib.import_module("cupy")

@@ -31,9 +31,8 @@ def _leave_out_other_plugins(plugins: pytest.PytestPluginManager) -> None:
     """They work inside a test's call phase too. A library with a plugin in it is no such tool."""
     for _, distribution in plugins.list_plugin_distinfo():
         package = distribution.project_name.lower().replace("-", "_")
-        is_a_tool = package.startswith("pytest_") or package == "hypothesis"
         file = getattr(sys.modules.get(package), "__file__", None) or ""
-        if is_a_tool and sites.is_installed(file):
+        if package.startswith("pytest_") and sites.is_installed(file):
             sites.add_author(file.removesuffix("__init__.py"), _native.Author.tooling)
 
 

@@ -200,8 +200,16 @@ PyThreadState* save_thread() {
   return PyEval_SaveThread();
 }
 
+std::atomic<bool> may_have_planned{false};
+
+PyThreadState* save_thread_to_plan() {
+  may_have_planned = true;
+  return save_thread();
+}
+
 // How much of a library's memory counts. Its frees are always watched.
-enum Share { kNothing, kOperators, kEverything };
+// One that `kPlans` keeps a cache of plans, and gives up the GIL before it makes one.
+enum Share { kNothing, kOperators, kEverything, kPlans };
 
 struct Hook {
   void** real;
@@ -265,7 +273,8 @@ void patch(const Library& library) {
   library.visit_imports([&](const Import& import) {
     if (!import.foreign) return;
     if (share != kNothing && import.name == std::string_view("PyEval_SaveThread"))
-      return overwrite(import.slot, reinterpret_cast<void*>(save_thread));
+      return overwrite(import.slot, reinterpret_cast<void*>(share == kPlans ? save_thread_to_plan
+                                                                            : save_thread));
     if (share != kNothing) count_direct_gpu_calls(library, import);
     const auto at = hooks.find(import.name);
     if (at == hooks.end()) return;
@@ -281,10 +290,12 @@ void patch(const Library& library) {
 
 // Each list holds patterns for the names of libraries' files.
 void count_native_memory(const std::vector<std::string>& left_out,
-                         const std::vector<std::string>& only_operators) {
+                         const std::vector<std::string>& only_operators,
+                         const std::vector<std::string>& planners) {
   if (real.malloc) return patch_new_libraries();
   for (const std::string& pattern : left_out) shares.emplace_back(pattern, kNothing);
   for (const std::string& pattern : only_operators) shares.emplace_back(pattern, kOperators);
+  for (const std::string& pattern : planners) shares.emplace_back(pattern, kPlans);
   for (auto& [name, hook] : hooks) {
     *hook.real = definition_of(name.data());
     hook.bound = dlsym(RTLD_DEFAULT, name.data());
@@ -301,6 +312,7 @@ void forget_native_block(uint64_t address) {
 void bind_native_memory(nb::module_& m) {
   m.attr("LEAST_NATIVE_BYTES") = kLeastNativeBytes;
   m.def("count_native_memory", count_native_memory);
+  m.def("take_may_have_planned", [] { return may_have_planned.exchange(false); });
   m.def("patch_new_libraries", patch_new_libraries);
 }
 

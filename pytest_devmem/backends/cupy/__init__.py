@@ -62,8 +62,9 @@ class CupyBackend(Backend):
         _native.set_gpu_adaptor(self._debug if wanted else None)
 
     def clear_caches(self) -> None:
-        # Destroying a plan calls cudaFree, and the graph may be about to use that plan.
-        if not self._capturing():
+        # Asking would start CUDA, after which no forked child could use it. And destroying a plan
+        # calls cudaFree, when a graph may be about to use that plan.
+        if gpus_ever_used() and not self._capturing():
             self._plans.clear()
 
     def mark_caches(self) -> Callable[[], None]:

@@ -58,3 +58,20 @@ def test_a_script(tmp_path):
     (tmp_path / "script.py").write_text("import torch; torch.ones(2**30, device='cuda') * 2")
     command = [sys.executable, "-m", "pytest_devmem", "run", "--dry-run", tmp_path / "script.py"]
     assert "8.00 GiB" in subprocess.check_output(command, text=True)
+
+
+def test_what_pools_hold(run_inner):
+    run_inner("pools").assert_named_outcomes()
+
+
+def test_the_async_pool_keeps_its_high_water_mark(run, monkeypatch):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "backend:cudaMallocAsync")
+    source = """
+        import torch
+        def test_passed_it():
+            torch.empty(GiB, dtype=torch.uint8, device="cuda")
+            assert torch.cuda.max_memory_allocated() == GiB
+            torch.cuda.reset_peak_memory_stats()
+            assert torch.cuda.max_memory_allocated() == 0
+    """
+    run(source, "--devmem-dry-run").assert_named_outcomes()

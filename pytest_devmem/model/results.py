@@ -304,7 +304,7 @@ class TestResult(Record, frozen=True):
     def is_idle(self) -> bool:
         """True if it has no budget, and is known to have allocated nothing."""
         allocated = any(usage.total for usage in self.devices.values()) or self.children
-        return not (self.budgets or self.unmeasured or self.unfollowed or allocated)
+        return not (self.budgets or self.unseen or allocated)
 
     @property
     def shown_devices(self) -> list[str]:
@@ -313,9 +313,15 @@ class TestResult(Record, frozen=True):
         named += [*filter(self.is_unmeasured, self.devices), *self.children]
         return [name for name in dict.fromkeys(named) if name in self.devices]
 
-    def highest_peak(self, device: str) -> int:
-        """The call phase's peak on a device, in whichever process held the most."""
-        return max(each.get(device, NO_MEMORY).peak for each in (self.devices, self.children))
+    @property
+    def unseen(self) -> tuple[str, ...]:
+        """Why some memory of the test or of its children was not seen."""
+        return (*self.unmeasured, *self.unfollowed)
+
+    def largest(self, device: str) -> DeviceResult:
+        """The call phase's figures on a device, of whichever process held the most."""
+        own, child = self.devices[device], self.children.get(device, NO_MEMORY)
+        return child if child.peak > own.peak else own
 
     def is_unmeasured(self, device: str) -> bool:
         """True if some of the call phase's memory on this device was not seen."""

@@ -17,7 +17,8 @@ from pytest_devmem.model.text import counted
 from pytest_devmem.plugin import internals, options, outcome
 from pytest_devmem.plugin.markers import SetupError
 from pytest_devmem.plugin.results import Results
-from pytest_devmem.plugin.run import Attempt, Suite
+from pytest_devmem.plugin.run import Attempt
+from pytest_devmem.plugin.suite import Suite
 from pytest_devmem.processes import parent
 
 if TYPE_CHECKING:

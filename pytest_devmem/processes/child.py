@@ -22,7 +22,6 @@ from typing import TYPE_CHECKING, final
 from pytest_devmem import _native
 from pytest_devmem.backends import ensure_tracking
 from pytest_devmem.errors import Undecided
-from pytest_devmem.judge.messages import skip_reason
 from pytest_devmem.measure import op_hooks, runtime, scope, sites
 from pytest_devmem.measure.imports import before_import, is_loaded, when_imported
 from pytest_devmem.measure.registry import registry
@@ -31,6 +30,7 @@ from pytest_devmem.model.caveats import Child, Computed, Doubt, Unseen
 from pytest_devmem.model.devices import CPU, EACH_GPU
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import Leak, Measurement
+from pytest_devmem.model.text import printable
 from pytest_devmem.processes import calls, exchange
 from pytest_devmem.processes.calls import family
 from pytest_devmem.processes.exchange import Arrival, Folder, OpenWindow, State
@@ -65,15 +65,19 @@ def start(path: str) -> None:
         from pytest_devmem.card.user_files import Protection
 
         Protection(state.script, _refuse_change, Path(folder.path, FILES_MADE))
-    start_forked(folder)
+    _follow(folder, calls.describe(sys.orig_argv))
 
 
 def start_forked(folder: Folder) -> None:
     """The part of `start` that a forked child has not inherited."""
+    _follow(folder, "forked")
+
+
+def _follow(folder: Folder, name: str) -> None:
     global _follower
     if _follower:
         _follower.socket.close()  # It would make the process that forked seem alive for too long.
-    _follower = _Follower(folder)
+    _follower = _Follower(folder, name)
 
 
 def _simulate(parents: runtime.Runtime) -> None:
@@ -111,14 +115,6 @@ def _known_as() -> Iterator[int]:
             yield pid
 
 
-def _identity() -> Child:
-    process = getattr(sys.modules.get("multiprocessing.process"), "_current_process", None)
-    is_named = process is not None and process.name != "MainProcess"
-    return Child(
-        process.name if process and is_named else calls.describe(sys.orig_argv), os.getpid()
-    )
-
-
 @final
 class _Mirror:
     """One of the parent's windows, as it is open here."""
@@ -148,8 +144,8 @@ class _Follower:
 
     _files: "Rollback | None" = None
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder, self._pid = folder, os.getpid()
+    def __init__(self, folder: Folder, name: str) -> None:
+        self._folder, self._name, self._pid = folder, name, os.getpid()
         self._key, self._lock = f"{self._pid}-{os.urandom(8).hex()}", _thread.RLock()
         self._scope = scope.Scope(test=self)
         self._scope.doubt_listeners.append(self._tell_parent)
@@ -162,7 +158,7 @@ class _Follower:
         self.socket.bind(address)
         self.socket.listen()
         # The note comes first, so that the parent cannot open a window that this child misses.
-        folder.put("here", self._key, Arrival(_identity(), tuple(_known_as())))
+        folder.put("here", self._key, Arrival(self._identity(), tuple(_known_as())))
         self._catch_up()
         if runtime.current().simulated:
             self.guard_files()
@@ -177,6 +173,14 @@ class _Follower:
 
     def functions(self) -> tuple[CodeType, ...]:
         return ()
+
+    def _identity(self) -> Child:
+        """`multiprocessing` gives a process its name only once that has started."""
+        process = getattr(sys.modules.get("multiprocessing.process"), "_current_process", None)
+        is_named = (
+            process is not None and process.pid == self._pid and process.name != "MainProcess"
+        )
+        return Child(process.name if process and is_named else self._name, self._pid)
 
     def guard_files(self) -> None:
         """From now on, a file that a read spoils is put back, as it is for a test."""
@@ -254,7 +258,7 @@ class _Follower:
         reasons = [f"a child has no backend for {name}" for name in others if is_loaded(name)]
         unseen = [Unseen(device, reason) for reason in reasons for device in (CPU, EACH_GPU)]
         found = dataclasses.replace(
-            found, unmeasured=(*found.unmeasured, *unseen), child=_identity()
+            found, unmeasured=(*found.unmeasured, *unseen), child=self._identity()
         )
         is_unseen = any(not each.only for each in found.unmeasured)
         if is_unseen or any(usage.allocations or usage.transferred for usage in found.usages):
@@ -281,7 +285,7 @@ class _Follower:
 def _stop(doubt: Doubt) -> None:
     """It is an `Exception`, which pools pass on to the test."""
     __tracebackhide__ = True
-    raise Undecided(skip_reason((), doubt))
+    raise Undecided(printable(f"dry run: {doubt}"))
 
 
 def _parents_names(state: State) -> dict[str, str]:

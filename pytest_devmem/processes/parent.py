@@ -22,7 +22,7 @@ from pytest_devmem.measure.registry import registry
 from pytest_devmem.model.caveats import Child, Unseen
 from pytest_devmem.model.devices import CPU, EACH_GPU
 from pytest_devmem.model.measurement import IDLE, Leak, Measurement, Usage
-from pytest_devmem.processes import calls, child, exchange
+from pytest_devmem.processes import calls, child, crashes, exchange
 from pytest_devmem.processes.calls import family
 from pytest_devmem.processes.exchange import Folder, OpenWindow, State
 
@@ -179,6 +179,7 @@ def follow_children() -> Callable[[], None]:
     children = _own()
     if not children.users:
         calls.install()
+        crashes.watch_pools()
         family.own, family.on_fork = children.folder_for_child, child.start_forked
         if children.folder is None and not family.joined and "multiprocessing" in sys.modules:
             for each in sys.modules["multiprocessing"].active_children():

@@ -41,7 +41,7 @@ def render(report: Report) -> Iterator[str]:
         ],
         tones=rows.TONES,
         baseline=summary,
-        unmeasured=Counter(reason for test in tests for reason in test.unmeasured).most_common(),
+        unmeasured=Counter(reason for test in tests for reason in test.unseen).most_common(),
         notes=dict.fromkeys(note for test in tests for note in test.notes),
         ops=ops[:_OPS],
         more_ops=len(ops[_OPS:]),

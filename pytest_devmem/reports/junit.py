@@ -11,7 +11,7 @@ PREFIX = "devmem."
 def properties(result: TestResult) -> Iterator[tuple[str, object]]:
     """Budgets of one kind on one device share their names. Each one begins with its `limit`."""
     for device in result.shown_devices:
-        usage = result.devices[device]
+        usage = result.largest(device)
         if not result.is_unmeasured(device):
             yield f"{PREFIX}{device}.peak", usage.peak
             yield f"{PREFIX}{device}.retained", usage.retained
@@ -32,5 +32,5 @@ def properties(result: TestResult) -> Iterator[tuple[str, object]]:
         yield from ((f"{name}.{key}", item) for key, item in optional.items() if item is not None)
     if result.baseline:
         yield f"{PREFIX}baseline", result.baseline.status
-    for reason in result.unmeasured:
+    for reason in result.unseen:
         yield f"{PREFIX}unmeasured", reason

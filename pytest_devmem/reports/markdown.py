@@ -84,10 +84,10 @@ def _baseline(report: Report) -> Iterator[str]:
 
 def _largest(tests: Sequence[TestResult]) -> Iterator[str]:
     peaks = [
-        (test.devices[device], test, device)
+        (test.largest(device), test, device)
         for test in tests
         for device in test.shown_devices
-        if test.devices[device].peak and not test.is_unmeasured(device)
+        if test.largest(device).peak and not test.is_unmeasured(device)
     ]
     peaks = heapq.nlargest(_LARGEST, peaks, key=lambda row: row[0].peak)
     rows = [
@@ -111,7 +111,7 @@ def _lines(report: Report) -> Iterator[str]:
     yield "## Memory report"
     yield f"\n{markdown_text(report.environment.get('summary', ''))}"
     yield f"\n**{counted(len(tests), 'test')}:** {_cell(listed) or 'none was measured'}"
-    reasons = Counter(reason for test in tests for reason in test.unmeasured)
+    reasons = Counter(reason for test in tests for reason in test.unseen)
     for reason, count in reasons.most_common(_LARGEST):
         yield f"\n**{counted(count, 'test')} unmeasured:** {_cell(reason)}"
     yield from _baseline(report)

@@ -208,7 +208,7 @@ def report_lines(
 ) -> list[str]:
     active = [result for result in results if not result.is_idle]
     rows = [(result, device) for result in active for device in result.shown_devices]
-    rows.sort(key=lambda row: (-row[0].highest_peak(row[1]), row[0].nodeid))
+    rows.sort(key=lambda row: (-row[0].largest(row[1]).peak, row[0].nodeid))
     lines: list[str] = []
     figures = ""
     for device in dict.fromkeys(device for _, device in rows):
@@ -226,9 +226,7 @@ def report_lines(
         lines.append("   ".join(legend))
     if idle := sum(result.is_idle for result in results if result.devices):
         lines.append(f"{counted(idle, 'test')} allocated nothing")
-    reasons = Counter(
-        reason for result in results for reason in (*result.unmeasured, *result.unfollowed)
-    )
+    reasons = Counter(reason for result in results for reason in result.unseen)
     lines += [printable(f"{counted(n, 'test')} unmeasured: {why}") for why, n in reasons.items()]
     count = 3 * _TOP if verbose else _TOP
     lines += _compositions(rows, len(rows) if verbose else _TOP, columns)

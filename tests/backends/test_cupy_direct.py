@@ -38,10 +38,10 @@ def test_the_runtimes_block_lives_until_it_is_freed(dm, cp):
 
 def test_arrays_in_a_slab_count_only_where_the_slab_does_not(dm, cp):
     with dm.measure() as whole:
-        slab, offsets = cp.cuda.malloc_managed(8 * MiB), itertools.count(0, MiB)
-        with dm.measure() as part, cp.cuda.using_allocator(lambda size: slab + next(offsets)):
+        slab, offsets = [cp.cuda.malloc_managed(8 * MiB)], itertools.count(0, MiB)
+        with dm.measure() as part, cp.cuda.using_allocator(lambda size: slab[0] + next(offsets)):
             arrays = [cp.empty(MiB, "u1") for _ in range(3)]
-        del slab, arrays
+        slab.clear(), arrays.clear()
     assert (whole.peak, whole.retained, part.peak) == (8 * MiB, 0, 3 * MiB)
 
 

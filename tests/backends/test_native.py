@@ -140,9 +140,9 @@ KEPT = []
 @pytest.mark.parametrize("protocol", [4, 5])
 def test_the_bytes_under_an_unpickled_array_have_a_holder(dm, protocol):
     blob = pickle.dumps(np.ones(MiB, "u1"), protocol)
-    with pytest.raises(BudgetExceeded, match=r"leak 1.00 MiB(?s:.*)held by .*\.KEPT"):
-        with dm.max_leak(0):
-            KEPT.append(pickle.loads(blob))
+    named = r"leak 1.00 MiB(?s:.*)held by .*\.KEPT"
+    with pytest.raises(BudgetExceeded, match=named), dm.max_leak(0):
+        KEPT.append(pickle.loads(blob))
     KEPT.clear()
 
 

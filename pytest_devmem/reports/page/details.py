@@ -47,7 +47,7 @@ def _differences(values: Sequence[int]) -> list[int]:
 
 def _notes(test: TestResult) -> list[str]:
     notes = [f"{test.doubt}; what came later is not certain"] if test.doubt else []
-    notes += [*test.assumptions, *(f"unmeasured: {why}" for why in test.unmeasured)]
+    notes += [*test.assumptions, *(f"unmeasured: {why}" for why in test.unseen)]
     notes += budgets.caught(test.caught_breaches)
     notes += [
         f"on {device} the driver lost {format_size(size)} more, outside all allocators"

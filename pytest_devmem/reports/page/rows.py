@@ -60,7 +60,7 @@ def outcomes(tests: Sequence[TestResult]) -> dict[str, int]:
 
 def devices_in_order(test: TestResult) -> list[str]:
     """The judged and budgeted devices, largest peak first, and then the others that it used."""
-    shown = sorted(test.shown_devices, key=lambda device: -test.devices[device].peak)
+    shown = sorted(test.shown_devices, key=lambda device: -test.largest(device).peak)
     return list(dict.fromkeys([*shown, *test.devices]))
 
 
@@ -85,7 +85,7 @@ def _standing(test: TestResult, findings: Sequence[str]) -> tuple[str, int]:
         return "bad", 0 if "bad" in tones else 1
     if "bad" in tones:
         return "bad", 2
-    if "unsure" in tones or test.unmeasured:
+    if "unsure" in tones or test.unseen:
         return "unsure", 3
     return TONES.get(test.outcome, "plain"), 4
 
@@ -107,8 +107,8 @@ def _row(test: TestResult) -> Row:
         *_standing(test, [*verdicts, *compared]),
         tags=(*tags, *(f"baseline:{status}" for status in compared)),
         devices=tuple((device, test.devices[device].basis) for device in names),
-        peaks=tuple(test.devices[device].peak for device in names),
-        peak=max((test.devices[d].peak for d in seen if d in shown), default=0),
+        peaks=tuple(test.largest(device).peak for device in names),
+        peak=max((test.largest(d).peak for d in seen if d in shown), default=0),
         retained=max((test.devices[d].retained for d in seen if has_ended), default=0),
         budget=_budget_name(test, worst) if worst else "",
         verdict=worst.status if worst else "",

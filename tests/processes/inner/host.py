@@ -114,15 +114,21 @@ def test_passed_the_largest_fit_of_a_worker(devmem, pool):
 def test_passed_a_child_that_is_killed(devmem, number):
     code = f"import time; {TAKE}; print(flush=True); time.sleep(60)"
     with devmem.max_peak("9 MiB", at_least="8 MiB"):
-        with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as child:
-            child.stdout.readline()
-            child.send_signal(number)
+        child = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE)
+        child.stdout.readline()
+        child.send_signal(number)
+        child.communicate()
     assert child.returncode == -number
 
 
 @pytest.mark.max_peak("1 GiB")
 def test_failed_a_crash():  # says: it crashed
     subprocess.run([sys.executable, "-c", "import os; os.abort()"])
+
+
+def test_failed_a_crash_in_a_pool():  # says: crashed with SIGABRT, and its task is lost
+    with multiprocessing.get_context("fork").Pool(1) as workers:
+        workers.apply(os.abort)
 
 
 @pytest.mark.max_peak("1 GiB")

@@ -1,5 +1,6 @@
 """What native code allocates on the host outside any array, in blocks of 64 KiB or more."""
 
+import functools
 import itertools
 import os
 import sys
@@ -19,11 +20,17 @@ _LEFT_OUT = """
     libcusparse* libcutensor* libnv* libnccl* libllvmlite* libLLVM* libtriton*""".split()
 # A library reaches these through `new`, and has booked the block by the time that they return.
 _RUNTIMES = "libstdc++* libc++* libc.so* ld-* lib?san.so* lib*malloc*".split()
-# PyTorch's own calls of malloc are for tensors, which count already, or for MKL's buffers.
-_ONLY_OPERATORS = ["libtorch*", "libc10*"]
+# PyTorch's kernels for the CPU take scratch with `new`. Its calls of malloc are for tensors, which
+# count already, or for MKL's buffers. Its other libraries keep only their books on the host.
+_ONLY_OPERATORS, _REST_OF_TORCH = (
+    ["libtorch_cpu*"],
+    ["libc10*", "libtorch.*", "libtorch_[!c]*", "libtorch_cuda*"],
+)
 _SCIPYS_FFT = ["pypocketfft*", "pyduccfft*"]
 # These parts of Python fill its own caches, in whichever test needs an entry first.
 _FILL_CACHES = "linecache.py re/_compiler.py re/_parser.py sre_compile.py sre_parse.py".split()
+# What these take outside arrays is for making test data, or for compiling something once.
+_TOOLS = "hypothesis cupy cupyx triton torch._dynamo torch._inductor".split()
 _PLANS_KEPT = 16  # by SciPy, for each kind of transform and each precision
 
 
@@ -48,8 +55,11 @@ class NativeBackend(Backend):
         }
         for prefix, author in authors.items():
             add_author(prefix, author)
-        when_imported("hypothesis", _leave_out_hypothesis)
-        _native.count_native_memory([*_LEFT_OUT, *_RUNTIMES], _ONLY_OPERATORS, _SCIPYS_FFT)
+        for package in _TOOLS:
+            when_imported(package, functools.partial(_leave_out, package))
+        _native.count_native_memory(
+            [*_LEFT_OUT, *_RUNTIMES, *_REST_OF_TORCH], _ONLY_OPERATORS, _SCIPYS_FFT
+        )
 
     def watch(self) -> None:
         """Native code may have loaded a library by itself since the last window."""
@@ -76,8 +86,8 @@ class NativeBackend(Backend):
         return id(candidate) if is_large else None
 
 
-def _leave_out_hypothesis() -> None:
-    add_author(os.path.join(package_folder("hypothesis"), ""), Author.tooling)
+def _leave_out(package: str) -> None:
+    add_author(os.path.join(package_folder(package), ""), Author.tooling)
 
 
 def _crowd_out_plans(fft: Any, numpy: Any) -> None:

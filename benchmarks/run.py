@@ -6,6 +6,7 @@ import sys
 import emulation
 import features
 import harness
+import native
 import overhead
 import pytorch
 import reports
@@ -14,7 +15,7 @@ import suites
 
 BENCHMARKS = [
     *(suites.numpy_tests, suites.pandas_tests, suites.pywavelets_tests),
-    *(stacks.stack_time, stacks.stack_memory),
+    *(native.native_memory, stacks.stack_time, stacks.stack_memory),
     *(overhead.unused, overhead.report, overhead.numpy_empty, overhead.cupy_empty),
     *(overhead.flat, overhead.bfc, overhead.many_tests, overhead.baselines),
     *(reports.page, reports.real_page),

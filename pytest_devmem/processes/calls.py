@@ -32,12 +32,14 @@ class Family:
 
     Attributes:
         own: Gives the folder for this process's children, if it follows any as a parent.
+        started: The ids of the programs that it has started, which may yet start a Python.
         joined: The folder of the parent that follows this process.
         on_fork: Called in a forked child, with the folder for it.
         on_end: Called just before this process ends or becomes another program.
     """
 
     own: Callable[[], Folder] | None = None
+    started: list[int] = []  # noqa: RUF012
     joined: Folder | None = None
     on_fork: Callable[[Folder], None]
     on_end: list[Callable[[], None]] = []  # noqa: RUF012
@@ -103,6 +105,8 @@ class _Start:
 
     def started(self, pid: int) -> int:
         """Notes a Python child, which leaves budgets unmeasured unless it arrives."""
+        if family.own and pid > 0 and not is_helper(self._command):
+            family.started.append(pid)
         is_importing = _native.importing() is _native.Importing.library
         if self._is_python and not is_importing and (folder := family.folder()):
             is_ours = self._program == sys.executable and "-S" not in self._command
@@ -182,7 +186,7 @@ def _before_fork() -> None:
 
 def _in_forked_child() -> None:
     folder = _thread.folder_for_fork
-    family.own, family.joined, family.on_end = None, folder, []
+    family.own, family.joined, family.on_end, family.started = None, folder, [], []
     if folder:
         family.on_fork(folder)
 

@@ -61,6 +61,7 @@ class _Children:
         self._deaf: set[str] = set()
         self._state: State | None = None
         self._scope: tuple[weakref.ref[scope.Scope], int] = weakref.ref(scope.root()), 0
+        self._started_in = self._scope[0]  # the scope that started the latest child
 
     def folder_for_child(self) -> Folder:
         with self.lock:
@@ -69,6 +70,7 @@ class _Children:
                 family.on_end.append(self._remove_folder)
                 atexit.register(self._remove_folder)
             self._write_state(leaks=False)
+            self._started_in = self._scope[0]
             return self.folder
 
     def _remove_folder(self) -> None:
@@ -102,11 +104,18 @@ class _Children:
         self._state = state
         return True
 
+    def _is_alone(self, folder: Folder) -> bool:
+        """True if no child is left to read the state, so that later tests need not write it."""
+        if self._here or self._started_in() is scope.current():
+            return False
+        family.started[:] = [pid for pid in family.started if _cpu_seconds(pid) is not None]
+        return not (family.started or folder.names("here") or folder.names("expected"))
+
     def publish(self, *, leaks: bool = False, closing: "Watch | None" = None) -> None:
         """Has every child catch up with this process, and notes those that cannot."""
         with self.lock:
             folder = self.folder
-            if folder is None or not self._write_state(leaks=leaks):
+            if folder is None or self._is_alone(folder) or not self._write_state(leaks=leaks):
                 return
             affected = [*self.watches.values(), *filter(None, [closing])]
             self._meet_new_children(folder, affected, patient=closing is not None)

@@ -71,7 +71,9 @@ def test_each_way_to_allocate_counts_at_its_line(dm, scratch, way):
     with dm.measure() as m:
         allocate(3 * MiB)
     assert (m.peak, m.retained) == (3 * MiB, 0)
-    assert (m.sites[0].source, m.sites[0].parts[0].op) == ("allocate(3 * MiB)", "allocate")
+    assert m.sites[0].source == "allocate(3 * MiB)"
+    # The op is read from the expression, whose columns Python 3.10 does not give.
+    assert m.sites[0].parts[0].op == ("allocate" if sys.version_info >= (3, 11) else "other")
 
 
 def test_only_blocks_of_64_kib_count(dm, scratch):
@@ -177,6 +179,16 @@ def test_imports_and_other_tools_are_left_out(run, pytester):
             long.f()
     """
     run(source, "-p", "pytest_cov", "--cov=.").assert_named_outcomes()
+
+
+@pytest.mark.parametrize("hooks", ["--devmem-op-hooks", "--no-devmem-op-hooks"])
+def test_building_cupys_first_kernel_is_left_out(run, hooks):
+    source = """
+        @pytest.mark.max_peak("4 KiB", device="cpu")
+        @pytest.mark.max_leak(0)
+        def test_passed_it(): cp.empty(8) + 1
+    """
+    run(source, hooks, cupy=True).assert_named_outcomes()
 
 
 def test_each_test_pays_for_its_plans_in_scipy(run):

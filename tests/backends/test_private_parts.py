@@ -105,4 +105,4 @@ def test_each_kind_of_kernel_is_built_again_once_unloaded(cp, dm, kind):
     kernel(x)
     assert programs_built() == 0
     dm.unload_programs()
-    assert programs_built() == 1
+    assert programs_built() >= 1  # CuPy 13 builds two for a reduction.

@@ -69,6 +69,8 @@ std::atomic<uint64_t> latest_departure{0};
   if (thread.in_allocator || thread.untracked || thread.importing != Importing::nothing ||
       (is_helper && untracked_threads))
     return;
+  // An op on a GPU uses the host only to build its kernel, which happens once.
+  if (thread.call.depth && thread.op.device && thread.op.category != Category::transfer) return;
   const int error = errno;
   thread.in_allocator = true;  // Making a frame's object allocates too.
   const bool gil = may_walk_frames && holds_gil(thread);

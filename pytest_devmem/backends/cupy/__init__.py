@@ -7,6 +7,7 @@ from typing import Any, final
 from pytest_devmem import _native
 from pytest_devmem.measure import runtime
 from pytest_devmem.measure.backend import Backend, DeviceClock, Overwrite, Settings
+from pytest_devmem.measure.import_costs import uncharged
 from pytest_devmem.measure.registry import gpus_ever_used
 from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.devices import EACH_GPU, NAMES
@@ -41,6 +42,8 @@ class CupyBackend(Backend):
         self._plans = caches.PlanCaches()
         self._counts_transfers = transfers.watch()
         direct.watch()
+        with uncharged():  # CuPy would read its headers in the first test that needs a kernel.
+            self._cupy._core.core._get_header_source()
         state.watch()
         hooks.install()
         programs.watch()

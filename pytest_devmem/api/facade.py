@@ -17,7 +17,7 @@ from pytest_devmem.measure.sites import here
 from pytest_devmem.model.budgets import Budget, Verdict, make_budget
 from pytest_devmem.model.devices import NAMES, parse_device
 from pytest_devmem.model.sizes import parse_count, parse_size
-from pytest_devmem.processes import parent
+from pytest_devmem.processes import follow_children
 from pytest_devmem.profiler.regions import region
 
 
@@ -58,7 +58,7 @@ class Devmem:
 
     def __init__(self, _policy: Policy | None = None) -> None:
         ensure_tracking()
-        parent.follow_children()
+        follow_children()
         self._policy = _policy or Policy()
 
     get_memory_info = staticmethod(get_memory_info)

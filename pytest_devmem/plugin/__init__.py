@@ -67,9 +67,9 @@ def _prepare(config: pytest.Config, arguments: object) -> None:
 
         hardware.prepare(config, chosen)
     if (chosen.measures_all or chosen.dry_run) and not why_no_native_module():
-        from pytest_devmem.processes import parent
+        from pytest_devmem.processes import follow_children
 
-        config.stash[_STOP_FOLLOWING] = parent.follow_children()
+        config.stash[_STOP_FOLLOWING] = follow_children()
         config.add_cleanup(config.stash[_STOP_FOLLOWING])
 
 

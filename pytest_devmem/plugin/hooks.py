@@ -19,7 +19,7 @@ from pytest_devmem.plugin.markers import SetupError
 from pytest_devmem.plugin.results import Results
 from pytest_devmem.plugin.run import Attempt
 from pytest_devmem.plugin.suite import Suite
-from pytest_devmem.processes import parent
+from pytest_devmem.processes import follow_children, parent
 
 if TYPE_CHECKING:
     from pytest_devmem.api.facade import Devmem
@@ -146,7 +146,7 @@ class Runner:
         self._plugins.register(_BuiltIn(), "devmem-backends")
         registry.add(b for listed in config.hook.pytest_devmem_backends() for b in listed)
         _leave_out_other_plugins(self._plugins)
-        config.add_cleanup(parent.follow_children())
+        config.add_cleanup(follow_children())
         internals.wrap_fixture_requests(config, _CachedFixtures())
         config.add_cleanup(out_of_memory.listen(self._note_refusal))
         internals.wrap_assertion_printing(config, uncharged)

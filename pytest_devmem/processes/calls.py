@@ -1,6 +1,7 @@
 """Wraps the calls by which Python starts and ends processes, under whatever name they are held."""
 
 import _posixsubprocess
+import atexit
 import contextlib
 import functools
 import os
@@ -14,6 +15,7 @@ from typing import Any, final
 
 from pytest_devmem import _native
 from pytest_devmem.measure.driver import PROBE
+from pytest_devmem.measure.runtime import Runtime
 from pytest_devmem.model.caveats import Child
 from pytest_devmem.processes import exchange
 from pytest_devmem.processes.exchange import VARIABLE, Expected, Folder
@@ -34,6 +36,7 @@ class Family:
         own: Gives the folder for this process's children, if it follows any as a parent.
         started: The ids of the programs that it has started, which may yet start a Python.
         joined: The folder of the parent that follows this process.
+        runtime: What that parent runs on.
         on_fork: Called in a forked child, with the folder for it.
         on_end: Called just before this process ends or becomes another program.
     """
@@ -41,6 +44,7 @@ class Family:
     own: Callable[[], Folder] | None = None
     started: list[int] = []  # noqa: RUF012
     joined: Folder | None = None
+    runtime = Runtime()
     on_fork: Callable[[Folder], None]
     on_end: list[Callable[[], None]] = []  # noqa: RUF012
 
@@ -157,7 +161,7 @@ def _exec(original: Callable[..., None], path: Any, argv: Any, env: Any = None) 
 
 
 def _end() -> None:
-    for each in reversed(family.on_end):
+    for each in family.on_end:
         each()
 
 
@@ -209,6 +213,7 @@ def install() -> None:
     with contextlib.suppress(RuntimeError):
         for function, wrapper in wrappers.items():
             _redirect(function, wrapper)
+    atexit.register(_end)
     os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
 
 

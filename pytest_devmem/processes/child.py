@@ -6,7 +6,6 @@ does not list it, and it takes no signals.
 
 import _socket
 import _thread
-import atexit
 import contextlib
 import dataclasses
 import functools
@@ -31,15 +30,14 @@ from pytest_devmem.model.devices import CPU, EACH_GPU
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import Leak, Measurement
 from pytest_devmem.model.text import printable
-from pytest_devmem.processes import calls, exchange
+from pytest_devmem.processes import calls, exchange, parent
 from pytest_devmem.processes.calls import family
 from pytest_devmem.processes.exchange import Arrival, Folder, OpenWindow, State
 
 if TYPE_CHECKING:
     from pytest_devmem.card.user_files import Rollback
 
-FILES_MADE = "files-made"
-_SECONDS_TO_DROP_A_RESULT = 0.05
+_SECONDS_TO_DROP_A_RESULT, _SECONDS_TO_ASK = 0.05, 10.0
 _start_thread, _sleep = _thread.start_new_thread, time.sleep  # gevent would replace these.
 _follower: "_Follower | None" = None
 
@@ -60,11 +58,11 @@ def start(path: str) -> None:
         when_imported("cupy", simulate, first=True)
     ensure_tracking()
     calls.install()
-    family.joined, family.on_fork = folder, start_forked
+    family.joined, family.runtime, family.on_fork = folder, state.runtime, start_forked
     if state.script:
         from pytest_devmem.card.user_files import Protection
 
-        Protection(state.script, _refuse_change, Path(folder.path, FILES_MADE))
+        Protection(state.script, _refuse_change, Path(folder.path, exchange.FILES_MADE))
     _follow(folder, calls.describe(sys.orig_argv))
 
 
@@ -121,6 +119,8 @@ class _Mirror:
 
     def __init__(self, wanted: OpenWindow, owner: tuple[scope.Scope, int]) -> None:
         self.window = Window(stacks=wanted.stacks, samples=wanted.samples, owner=owner)
+        # These are the children that report here, once this process measures for itself too.
+        self._children = parent.Watch(stacks=wanted.stacks, for_parent=True)
         self.samples: list[dict[str, Leak]] = []
         self._seen = wanted._replace(paused=False)
 
@@ -128,11 +128,18 @@ class _Mirror:
         if wanted.paused != self._seen.paused:
             (self.window.native.pause if wanted.paused else self.window.native.resume)()
         if wanted.sampled != self._seen.sampled:
-            self.let_results_go()
+            self._let_results_go()
             self.samples.append(self.window.sample_leaks())
         self._seen = wanted
 
-    def let_results_go(self) -> None:
+    def close(self, *, leaks: bool) -> Measurement:
+        if leaks:
+            self._let_results_go()
+        self._children.close(leaks=leaks)
+        own = self.window.close(leaks=leaks)
+        return dataclasses.replace(own, children=self._children.measurements(own))
+
+    def _let_results_go(self) -> None:
         """A pool's worker sends its result before it drops it, and that is no leak."""
         if any(usage.retained for usage in self.window.snapshot().usages):
             _sleep(_SECONDS_TO_DROP_A_RESULT)
@@ -162,8 +169,7 @@ class _Follower:
         self._catch_up()
         if runtime.current().simulated:
             self.guard_files()
-        family.on_end.append(self._end)
-        atexit.register(self._end)
+        family.on_end.insert(0, self._end)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         _start_thread(self._serve, ())
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -195,8 +201,8 @@ class _Follower:
         with contextlib.suppress(OSError):  # The program may close every descriptor that it has.
             while True:
                 link = _socket.socket(fileno=self.socket._accept()[0])  # type: ignore[attr-defined]
-                with contextlib.closing(link), contextlib.suppress(ConnectionError):
-                    link.settimeout(None)
+                with contextlib.closing(link), contextlib.suppress(ConnectionError, TimeoutError):
+                    link.settimeout(_SECONDS_TO_ASK)
                     self._answer(link.recv(1))
                     link.send(b".", _socket.MSG_NOSIGNAL)
 
@@ -216,9 +222,7 @@ class _Follower:
             return
         for number in [each for each in self._mirrors if each not in state.windows]:
             mirror = self._mirrors.pop(number)
-            if state.leaks:
-                mirror.let_results_go()
-            self._report(number, mirror.window.close(leaks=state.leaks), mirror.samples)
+            self._report(number, mirror.close(leaks=state.leaks), mirror.samples)
         self._state = state
         if before is None or before.scope != state.scope:
             self._begin_test()
@@ -261,7 +265,11 @@ class _Follower:
             found, unmeasured=(*found.unmeasured, *unseen), child=self._identity()
         )
         is_unseen = any(not each.only for each in found.unmeasured)
-        if is_unseen or any(usage.allocations or usage.transferred for usage in found.usages):
+        if (
+            is_unseen
+            or found.children
+            or any(usage.allocations or usage.transferred for usage in found.usages)
+        ):
             renamed = found.renamed(_parents_names(self._state))
             self._folder.put("report", f"{number}.{self._key}", (renamed, samples))
 
@@ -278,7 +286,7 @@ class _Follower:
             if not self._has_ended:
                 self._has_ended = True
                 for number, mirror in self._mirrors.items():
-                    self._report(number, mirror.window.close(), [])
+                    self._report(number, mirror.close(leaks=False), [])
                 self._say_farewell()
 
 

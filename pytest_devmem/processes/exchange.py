@@ -17,6 +17,7 @@ from pytest_devmem.model.caveats import Child
 
 VARIABLE = "PYTEST_DEVMEM_PARENT"  # It names the folder.
 WAKE = signal.SIGRTMIN + 9  # tells the parent of a read
+FILES_MADE = "files-made"  # the log that a sized script's processes share
 CATCH_UP, FAREWELL = b"c", b"f"  # what a child can be asked
 
 

@@ -3,13 +3,10 @@
 Nothing is written, and no folder is made, until the first child starts.
 """
 
-import atexit
 import dataclasses
 import itertools
 import os
-import shutil
 import sys
-import tempfile
 import threading
 import time
 import weakref
@@ -22,7 +19,7 @@ from pytest_devmem.measure.registry import registry
 from pytest_devmem.model.caveats import Child, Unseen
 from pytest_devmem.model.devices import CPU, EACH_GPU
 from pytest_devmem.model.measurement import IDLE, Leak, Measurement, Usage
-from pytest_devmem.processes import calls, child, crashes, exchange
+from pytest_devmem.processes import calls, crashes, exchange
 from pytest_devmem.processes.calls import family
 from pytest_devmem.processes.exchange import Folder, OpenWindow, State
 
@@ -66,15 +63,18 @@ class _Children:
     def folder_for_child(self) -> Folder:
         with self.lock:
             if self.folder is None:
+                import tempfile  # Every child loads this module, and few start another.
+
                 self.folder = Folder(tempfile.mkdtemp(prefix="devmem-"))
                 family.on_end.append(self._remove_folder)
-                atexit.register(self._remove_folder)
             self._write_state(leaks=False)
             self._started_in = self._scope[0]
             return self.folder
 
     def _remove_folder(self) -> None:
         if self.folder and os.getpid() == self.pid:
+            import shutil
+
             shutil.rmtree(self.folder.path, ignore_errors=True)
 
     def _write_state(self, *, leaks: bool) -> bool:
@@ -83,7 +83,7 @@ class _Children:
         if self._scope[0]() is not current:
             self._scope = weakref.ref(current), self._scope[1] + 1
         state = State(
-            runtime=runtime.current(),
+            runtime=runtime.current() if runtime.current().simulated else family.runtime,
             gpus=registry.gpu_count(),
             visible=os.environ.get("CUDA_VISIBLE_DEVICES"),
             root=sites.root(),
@@ -178,18 +178,21 @@ def _own() -> _Children:
     """A forked child starts afresh, since its parent's children are not its own."""
     global _children
     if _children is None or _children.pid != os.getpid():
-        _children = _Children()
+        before, _children = _children, _Children()
+        if before:
+            _children.users, _children.to_wake = before.users, before.to_wake and os.getpid()
+            _children.script = before.script
         runtime.pollers.append(_children.poll)
     return _children
 
 
-def follow_children() -> Callable[[], None]:
-    """Follows the Python children that start from now on, until the result is called."""
+def lead(on_fork: Callable[[Folder], None]) -> Callable[[], None]:
+    """Has new children report to this process, until the result is called."""
     children = _own()
     if not children.users:
         calls.install()
         crashes.watch_pools()
-        family.own, family.on_fork = children.folder_for_child, child.start_forked
+        family.own, family.on_fork = children.folder_for_child, on_fork
         if children.folder is None and not family.joined and "multiprocessing" in sys.modules:
             for each in sys.modules["multiprocessing"].active_children():
                 children.strangers[Child(each.name, each.pid)] = _TOO_EARLY
@@ -204,8 +207,15 @@ def follow_children() -> Callable[[], None]:
     return stop
 
 
+def _lead_after_a_fork() -> None:
+    """A fork that runs a test or a block of its own, as under pytest-forked, is a parent too."""
+    if family.own is None and (children := _own()).users:
+        family.own = children.folder_for_child
+
+
 def publish() -> None:
     """Call it when another test has begun, or its markers have been read."""
+    _lead_after_a_fork()
     if _children and _children.folder:
         _own().publish()
 
@@ -218,7 +228,7 @@ def wake_at_reads() -> None:
 def protect_files_for(script: str) -> Path:
     """Has the children protect the user's files too. Gives the log for `Protection`."""
     _own().script = script
-    return Path(_own().folder_for_child().path, child.FILES_MADE)
+    return Path(_own().folder_for_child().path, exchange.FILES_MADE)
 
 
 @final
@@ -230,7 +240,10 @@ class Watch:
         samples: Once it is closed, the samples of each child that has taken them all.
     """
 
-    def __init__(self, *, stacks: bool, samples: int) -> None:
+    def __init__(self, *, stacks: bool, samples: int = 0, for_parent: bool = False) -> None:
+        """A window that is opened `for_parent` leaves that process in charge of new children."""
+        if not for_parent:
+            _lead_after_a_fork()
         self._children = children = _own()
         self.window, self._number = OpenWindow(stacks, samples), next(_numbers)
         self.missed: dict[Child, str] = {}

@@ -88,6 +88,21 @@ def test_failed_a_grandchild(pool):  # says: (python
     pool.map(take_in_a_child, [8])
 
 
+@pytest.mark.max_peak("1 MiB")
+def test_failed_the_child_of_one_that_measures_too():  # says: peak 8.00 MiB exceeds
+    start = f"subprocess.run([sys.executable, '-c', {TAKE!r}])"
+    code = f"import subprocess, sys, pytest_devmem; pytest_devmem.Devmem(); {start}"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_passed_a_fork_that_runs_a_block_of_its_own(devmem):
+    if not (pid := os.fork()):
+        with devmem.measure() as m:
+            take_in_a_child(8)
+        os._exit(m.peak // MiB)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 8
+
+
 @pytest.mark.max_leak(0)
 def test_failed_a_workers_leak(pool):  # says: held by module global
     pool.map(keep, [1])

@@ -1,5 +1,6 @@
 """Neither a script that is being sized nor a test that meets unknown values spoils a file."""
 
+import importlib.util
 import subprocess
 import sys
 
@@ -49,6 +50,8 @@ def size(project, script, *command):
     ],
 )
 def test_a_script_stops_before_it_changes_an_older_file(project, line):
+    if "torch" in line and not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch")
     done = size(project, f"try: {line}\nexcept BaseException: pass\nprint('went on')")
     assert done.returncode == 3
     assert "stopped at train.py:4, which would" in done.stderr

@@ -285,8 +285,9 @@ void patch(const Library& library) {
     void* const now = *import.slot;
     if (!*hook.real || !(now == *hook.real || now == hook.bound || library.contains(now))) return;
     void* const counted = library.is_python() ? hook.for_python : hook.counted;
-    if (void* function = share >= hook.needs ? counted : hook.otherwise)
-      overwrite(import.slot, function);
+    // A slot that is left out must not lead through Python's own, which does count.
+    void* const uncounted = hook.otherwise ? hook.otherwise : *hook.real;
+    overwrite(import.slot, share >= hook.needs ? counted : uncounted);
   });
 }
 

@@ -29,9 +29,9 @@ class Observer:
         variable = symbol("libc10_cuda.so", _ALLOCATOR)
         if variable and _has_the_known_layout(variable):
             _native.observe_torch_allocator(variable)
+            _observe_pinned_memory()
         self._counts_transfers = _native.observe_torch_calls(os.fsencode(LIBRARIES))
         self._pools = PrivatePools()
-        _observe_pinned_memory()
 
     def clear_workspaces(self) -> None:
         """Frees what PyTorch keeps for cuBLAS and cuDNN from their first use on."""

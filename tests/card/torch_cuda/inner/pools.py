@@ -21,13 +21,12 @@ def captured(work, pool=None):
 
 
 def test_passed_a_graph_holds_its_pool_until_it_and_its_tensors_are_gone(devmem):
-    torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved()
     with devmem.measure() as whole:
         with devmem.measure() as capture:
             graph, result = captured(lambda: block(64) + 1)
-        assert capture.retained == torch.cuda.memory_reserved() - before
-        assert capture.retained == pytest.approx(128 * MiB, abs=2 * MiB)
+        segments = torch.cuda.memory_snapshot(graph.pool())
+        assert sum(each["total_size"] for each in segments) == 128 * MiB
+        assert capture.retained == pytest.approx(128 * MiB, abs=1024)  # and a generator's state
         block(32)
         held = devmem.get_memory_info("GPU:0")["current"]
         del graph

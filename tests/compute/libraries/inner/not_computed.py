@@ -128,7 +128,7 @@ def test_skipped_a_call_that_is_not_served():  # says: cusolver.dgebrd is not si
 
 def test_skipped_a_product_by_nvmath():  # says: nvmath-python other than its FFT
     a = cp.asarray(np.eye(2))
-    pytest.importorskip("nvmath").linalg.advanced.matmul(a, a)
+    pytest.importorskip("nvmath").linalg.advanced.matmul(a, a)  # says: could not import
 
 
 def test_skipped_a_handle_from_nvmath():  # says: cublas.create is not simulated

@@ -237,13 +237,13 @@ class Window:
     def survivors(self) -> list[LiveRow]: ...
     def collect(self) -> list[list[GroupRow]]: ...  # by device: what that frees of the peak
 
-@final
 class Source(enum.Enum):
     array = 0
     native = 1
     direct = 2
     pool = 3
 
+@final
 class Booking:
     def __init__(self, device: int, address: int, size: int, source: Source = ...) -> None: ...
     def release(self) -> None: ...

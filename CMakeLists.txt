@@ -27,8 +27,8 @@ install(TARGETS _native LIBRARY DESTINATION pytest_devmem)
 # Python runs this line as it starts. Unless a measured process has started it, that is one look at
 # the environment. Its name comes after that of the file below, which makes the package importable.
 file(WRITE ${CMAKE_BINARY_DIR}/pytest_devmem_follow.pth
-  "import os; folder = os.environ.pop('PYTEST_DEVMEM_PARENT', ''); "
-  "folder and __import__('pytest_devmem.processes.child').processes.child.start(folder)\n")
+  "import os; parent = os.environ.pop('PYTEST_DEVMEM_PARENT', ''); "
+  "parent and __import__('pytest_devmem.processes.child').processes.child.start(parent)\n")
 install(FILES ${CMAKE_BINARY_DIR}/pytest_devmem_follow.pth DESTINATION .)
 
 # pytest takes an editable install's import hook for part of the plugin, and warns that it was

@@ -91,21 +91,24 @@ def _is_python(program: str, command: Sequence[str]) -> bool:
 class _Start:
     """A program that is about to be started. `places` are the paths at which it is looked for."""
 
-    def __init__(self, places: Iterable[Any], command: Iterable[Any], cwd: Any = None) -> None:
+    def __init__(
+        self, places: Iterable[Any], command: Iterable[Any], cwd: Any = None, ticket: int = 0
+    ) -> None:
         self._command = [*map(os.fsdecode, command)]
         paths = (os.path.join(os.fsdecode(cwd or ""), os.fsdecode(each)) for each in places)
         self._program = next(filter(os.path.isfile, paths), "")
         self._folder = None if VARIABLE in os.environ else family.folder()
         self._is_python = _is_python(self._program, self._command)
         if self._folder:
-            os.putenv(VARIABLE, self._folder.path)  # The program's own `os.environ` stays as it is.
+            # The program's own `os.environ` stays as it is.
+            os.putenv(VARIABLE, f"{ticket}:{self._folder.path}")
         elif VARIABLE not in os.environ:
             os.unsetenv(VARIABLE)
 
     def additions(self, names: Iterable[Any]) -> dict[str, str]:
         """What to add to an environment that was given. A bare one for another program stays so."""
         may_reach_python = self._is_python or "PATH" in map(os.fsdecode, names)
-        return {VARIABLE: self._folder.path} if self._folder and may_reach_python else {}
+        return {VARIABLE: f"0:{self._folder.path}"} if self._folder and may_reach_python else {}
 
     def started(self, pid: int) -> int:
         """Notes a Python child, which leaves budgets unmeasured unless it arrives."""
@@ -114,7 +117,7 @@ class _Start:
         is_importing = _native.importing() is _native.Importing.library
         if self._is_python and not is_importing and (folder := family.folder()):
             is_ours = self._program == sys.executable and "-S" not in self._command
-            child = Child(describe(self._command), abs(pid))
+            child = Child(describe(self._command), max(pid, 0))
             folder.put("expected", pid, Expected(child, is_ours))
         return pid
 
@@ -146,9 +149,11 @@ def _spawn(original: Callable[..., int], path: Any, argv: Any, env: Any, /, **op
 
 def _system(original: Callable[..., int], command: Any) -> int:
     __tracebackhide__ = True
-    start = _Start(["/bin/sh"], ["sh", "-c", command])
+    # It gives no process id, so its child is known by a ticket, which no process has as its id.
+    ticket = -1 - int.from_bytes(os.urandom(7), "little")
+    start = _Start(["/bin/sh"], ["sh", "-c", command], ticket=ticket)
     status = original(command)
-    start.started(-os.getpid())
+    start.started(ticket)
     return status
 
 

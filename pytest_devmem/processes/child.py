@@ -37,13 +37,14 @@ from pytest_devmem.processes.exchange import Arrival, Folder, OpenWindow, State
 if TYPE_CHECKING:
     from pytest_devmem.card.user_files import Rollback
 
-_SECONDS_TO_DROP_A_RESULT, _SECONDS_TO_ASK = 0.05, 10.0
+_SECONDS_TO_DROP_A_RESULT, _SECONDS_TO_ASK, _SECONDS_TO_DIE = 0.05, 10.0, 1.0
 _start_thread, _sleep = _thread.start_new_thread, time.sleep  # gevent would replace these.
 _follower: "_Follower | None" = None
 
 
-def start(path: str) -> None:
+def start(variable: str) -> None:
     """Called as Python starts, by `pytest_devmem_follow.pth`, if a parent has asked for that."""
+    ticket, _, path = variable.partition(":")
     folder = Folder(path)
     state: State | None = folder.get("state", "")
     if state is None or calls.is_helper(sys.orig_argv):
@@ -63,7 +64,7 @@ def start(path: str) -> None:
         from pytest_devmem.card.user_files import Protection
 
         Protection(state.script, _refuse_change, Path(folder.path, exchange.FILES_MADE))
-    _follow(folder, calls.describe(sys.orig_argv))
+    _follow(folder, calls.describe(sys.orig_argv), int(ticket))
 
 
 def start_forked(folder: Folder) -> None:
@@ -71,11 +72,11 @@ def start_forked(folder: Folder) -> None:
     _follow(folder, "forked")
 
 
-def _follow(folder: Folder, name: str) -> None:
+def _follow(folder: Folder, name: str, ticket: int = 0) -> None:
     global _follower
     if _follower:
         _follower.socket.close()  # It would make the process that forked seem alive for too long.
-    _follower = _Follower(folder, name)
+    _follower = _Follower(folder, name, ticket)
 
 
 def _simulate(parents: runtime.Runtime) -> None:
@@ -108,7 +109,6 @@ def _known_as() -> Iterator[int]:
     with contextlib.suppress(OSError):
         while pid := int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[1]):
             if "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe")):
-                yield -pid
                 return
             yield pid
 
@@ -151,7 +151,7 @@ class _Follower:
 
     _files: "Rollback | None" = None
 
-    def __init__(self, folder: Folder, name: str) -> None:
+    def __init__(self, folder: Folder, name: str, ticket: int) -> None:
         self._folder, self._name, self._pid = folder, name, os.getpid()
         self._key, self._lock = f"{self._pid}-{os.urandom(8).hex()}", _thread.RLock()
         self._scope = scope.Scope(test=self)
@@ -159,13 +159,13 @@ class _Follower:
         self._owner = self._scope, _native.thread_id()
         self._mirrors: dict[int, _Mirror] = {}
         self._state: State | None = None
-        self._has_ended = False
+        self._has_ended, self._signals = False, 0
         scope.enter(self._scope)
         self.socket, address = exchange.socket_for(self._key)
         self.socket.bind(address)
         self.socket.listen()
         # The note comes first, so that the parent cannot open a window that this child misses.
-        folder.put("here", self._key, Arrival(self._identity(), tuple(_known_as())))
+        folder.put("here", self._key, Arrival(self._identity(), (ticket, *_known_as())))
         self._catch_up()
         if runtime.current().simulated:
             self.guard_files()
@@ -215,6 +215,15 @@ class _Follower:
                 for number, mirror in self._mirrors.items():
                     self._report(number, mirror.window.snapshot(), [])
                 self._say_farewell()
+                self._signals += 1
+                _start_thread(self._outlive, (self._signals,))
+
+    def _outlive(self, signals: int) -> None:
+        """A signal need not be the end, and a later crash must not pass for it."""
+        _sleep(_SECONDS_TO_DIE)
+        with self._lock:
+            if signals == self._signals and not self._has_ended:
+                self._folder.remove("farewell", self._key)
 
     def _catch_up(self) -> None:
         before, state = self._state, self._folder.get("state", "")
@@ -230,6 +239,8 @@ class _Follower:
         self._scope.stop_at_read = _stop if state.in_test else None
         for number, wanted in state.windows.items():
             if number not in self._mirrors:
+                if self._signals:  # Its farewell has no figures for this window.
+                    self._folder.remove("farewell", self._key)
                 for backend in registry.active if before and not self._mirrors else ():
                     backend.clear_caches()
                 self._mirrors[number] = _Mirror(wanted, self._owner)

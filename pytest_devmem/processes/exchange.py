@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, final
 from pytest_devmem.measure.runtime import Runtime
 from pytest_devmem.model.caveats import Child
 
-VARIABLE = "PYTEST_DEVMEM_PARENT"  # It names the folder.
+VARIABLE = "PYTEST_DEVMEM_PARENT"  # It holds the child's ticket or 0, a colon, and the folder.
 WAKE = signal.SIGRTMIN + 9  # tells the parent of a read
 FILES_MADE = "files-made"  # the log that a sized script's processes share
 CATCH_UP, FAREWELL = b"c", b"f"  # what a child can be asked
@@ -54,7 +54,7 @@ class Arrival(NamedTuple):
 
     child: Child
     # The ids that its starter may know it by: its own, those of any shells between the two, and
-    # for `os.system` the starter's own, negated.
+    # its ticket.
     known_as: tuple[int, ...]
 
 

@@ -13,11 +13,13 @@ import zlib
 import numpy as np
 import pytest
 
+import pytest_devmem
 from pytest_devmem import BudgetExceeded, track_block
 
 KiB, MiB = 2**10, 2**20
 EXTENSION = """
 #include <Python.h>
+#include <dlfcn.h>
 #include <cstdlib>
 #include <thread>
 #include <vector>
@@ -41,6 +43,8 @@ static PyMethodDef functions[] = {
     FUNCTION(by_python, PyMem_RawFree(kept = PyMem_RawMalloc(n))),
     FUNCTION(without_the_gil, Py_BEGIN_ALLOW_THREADS scratch(n); Py_END_ALLOW_THREADS),
     FUNCTION(on_a_thread, Py_BEGIN_ALLOW_THREADS std::thread(scratch, n).join(); Py_END_ALLOW_THREADS),
+    FUNCTION(past_our_hook, auto save = (PyThreadState* (*)())dlsym(RTLD_DEFAULT, "PyEval_SaveThread");
+             auto* state = save(); scratch(n); PyEval_RestoreThread(state)),
     FUNCTION(leak, kept = malloc(n)),
     {}};
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, "scratch", nullptr, -1, functions};
@@ -81,6 +85,15 @@ def test_only_blocks_of_64_kib_count(dm, scratch):
         with dm.measure() as m:
             scratch.by_malloc(size)
         assert m.peak == counted
+
+
+def test_a_tools_earlier_call_hides_nothing(dm, scratch):
+    """Python and PyTorch give up the GIL in a way that we do not see."""
+    as_ours = compile("scratch.without_the_gil(1)", pytest_devmem.__file__, "exec")
+    with dm.measure() as m:
+        exec(as_ours)
+        scratch.past_our_hook(MiB)
+    assert m.peak == MiB
 
 
 def test_a_leak_in_an_extension_is_one(dm, scratch):

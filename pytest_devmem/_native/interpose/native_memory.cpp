@@ -202,6 +202,12 @@ PyThreadState* save_thread() {
   return PyEval_SaveThread();
 }
 
+// A later allocation without the GIL may follow a departure that we did not see.
+void restore_thread(PyThreadState* state) {
+  PyEval_RestoreThread(state);
+  this_thread().departure.reset();
+}
+
 std::atomic<bool> may_have_planned{false};
 
 PyThreadState* save_thread_to_plan() {
@@ -277,6 +283,8 @@ void patch(const Library& library) {
     if (share != kNothing && import.name == std::string_view("PyEval_SaveThread"))
       return overwrite(import.slot, reinterpret_cast<void*>(share == kPlans ? save_thread_to_plan
                                                                             : save_thread));
+    if (share != kNothing && import.name == std::string_view("PyEval_RestoreThread"))
+      return overwrite(import.slot, reinterpret_cast<void*>(restore_thread));
     if (share != kNothing) count_direct_gpu_calls(library, import);
     const auto at = hooks.find(import.name);
     if (at == hooks.end()) return;

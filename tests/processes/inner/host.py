@@ -151,6 +151,36 @@ def test_failed_a_python_that_cannot_be_followed():  # says: could not be follow
     subprocess.run([sys.executable, "-S", "-c", "pass"])
 
 
+@pytest.mark.max_peak("1 GiB")
+def test_failed_the_same_from_a_shell_between_other_children():  # says: could not be followed
+    take_in_a_child(1)
+    os.system(f"{sys.executable} -S -c pass")
+    take_in_a_child(1)
+
+
+@pytest.fixture
+def signalled():
+    """A child that lives on after a signal, and crashes when its input ends."""
+    code = """import os, signal, sys
+signal.signal(signal.SIGUSR1, signal.SIG_IGN), print(flush=True), sys.stdin.read(), os.abort()"""
+    child = subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1)
+    child.stdout.readline()
+    child.send_signal(signal.SIGUSR1)
+    return child
+
+
+@pytest.mark.max_peak("1 GiB")
+def test_failed_a_crash_after_an_earlier_signal(signalled):  # says: it crashed
+    signalled.communicate()
+
+
+@pytest.mark.max_peak("1 GiB")
+def test_failed_a_crash_long_after_a_signal(signalled):  # says: it crashed
+    signalled.send_signal(signal.SIGUSR1)
+    time.sleep(3)
+    signalled.communicate()
+
+
 @pytest.mark.max_peak("1 MiB")
 def test_passed_other_programs_are_left_alone():
     before = dict(os.environ)

@@ -206,7 +206,6 @@ class Window:
 
     def _usage(self, row: _native.UsageRow) -> Usage:
         guesses = [*map(guess_of, row.guesses)]
-        row = row._replace(estimated=row.estimated or row.peak.high != row.peak.bytes)
         if steering := self._steering():
             guesses += steering
             row = row._replace(estimated=True, slack=None)
@@ -216,7 +215,7 @@ class Window:
         collected = [group for group in row.at_peak if group.collected]
         return Usage(
             device=device,
-            basis=self._basis(device, row.estimated),
+            basis=self._basis(device, row.estimated or row.peak.high != row.peak.bytes),
             peak=peak.value,
             peak_low=peak.low,
             peak_high=peak.high,

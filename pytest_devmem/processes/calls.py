@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, final
 
 from pytest_devmem import _native
@@ -67,6 +68,12 @@ _thread = _Thread()
 def is_helper(command: Sequence[str]) -> bool:
     """True for a Python that runs none of the user's code: a pool's tracker, or our own probe."""
     return any("resource_tracker import main" in word or word == PROBE for word in command)
+
+
+def state_and_parent(pid: int) -> tuple[bytes, int]:
+    """Linux's letter for a process's state, and its parent's id. Raises OSError if it is gone."""
+    state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+    return state, int(parent)
 
 
 def describe(command: Sequence[str]) -> str:

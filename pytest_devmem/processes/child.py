@@ -107,7 +107,7 @@ def _refuse_change(change: str) -> None:
 def _known_as() -> Iterator[int]:
     yield (pid := os.getpid())
     with contextlib.suppress(OSError):
-        while pid := int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[1]):
+        while pid := calls.state_and_parent(pid)[1]:
             if "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe")):
                 return
             yield pid

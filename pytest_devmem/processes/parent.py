@@ -34,7 +34,7 @@ _DEAF = f"it did not give its figures within {_SECONDS_TO_ANSWER:.0f} s"
 def _cpu_seconds(pid: int) -> float | None:
     """None once the process has ended."""
     try:
-        if Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z"):
+        if calls.state_and_parent(pid)[0] == b"Z":
             return None
         return time.clock_gettime(~pid << 3 | 2)  # This is how Linux numbers a process's clock.
     except OSError:

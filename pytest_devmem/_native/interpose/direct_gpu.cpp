@@ -57,7 +57,7 @@ void count_direct_gpu_calls(const Library& library, const Import& import, void* 
   const auto at = wrappers.find(import.name);
   // PyTorch's allocator is observed already, as is CuPy's use of the runtime.
   if (at == wrappers.end() || library.file() == "libc10_cuda.so" ||
-      library.path().find("/cupy") != std::string::npos)
+      library.path().find("/cupy_backends/") != std::string::npos)
     return;
   void*& real = *static_cast<void**>(at->second.real);
   if (stand_in)

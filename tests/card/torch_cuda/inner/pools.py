@@ -130,7 +130,8 @@ def test_passed_an_extension_that_calls_the_runtime(devmem, tmp_path):
         int cudaMalloc(void**, unsigned long), cudaFree(void*);
         void scratch(unsigned long n) { void* p; cudaMalloc(&p, n); cudaFree(p); }
     """
-    library, folder = tmp_path / "extension.so", f"{torch.__path__[0]}/lib"
+    # A name like CuPy's must not make it pass for a part of CuPy, whose calls count elsewhere.
+    library, folder = tmp_path / "cupy_extension.so", f"{torch.__path__[0]}/lib"
     link = ["-Wl,--no-as-needed", f"-L{folder}", "-lc10_cuda"]
     command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library, *link]
     subprocess.run(command, input=source, text=True, check=True)

@@ -124,7 +124,9 @@ class Run:
             name: name.split("test_")[-1].split("_")[0].split("[")[0] for name in self.outcomes
         }
         assert self.outcomes, self.out
-        assert self.outcomes == wanted, self.out
+        wrong = [name for name in wanted if self.outcomes[name] != wanted[name]]
+        listed = (f"{name} {self.outcomes[name]}: {self.messages[name]}" for name in wrong)
+        assert not wrong, "\n".join([*listed, self.out])
         reasons = self._reasons()
         for name in (
             name for name, outcome in wanted.items() if outcome not in ("passed", "xfailed")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_devmem.card.cards import CARDS
 from pytest_devmem.compute.start import can_emulate
+from pytest_devmem.model.cards import CARDS
 from pytest_devmem.plugin.options import OPTIONS
 
 ROOT = Path(__file__).parent.parent

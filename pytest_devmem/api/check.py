@@ -4,6 +4,7 @@ Markers, `with` blocks, growth checks and baselines differ only in the budgets t
 """
 
 import dataclasses
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -13,12 +14,13 @@ from pytest_devmem.backends.ops import names_of
 from pytest_devmem.errors import DevmemWarning, Undecided
 from pytest_devmem.judge import cautions, messages
 from pytest_devmem.judge.budgets import judge_each
+from pytest_devmem.measure import room
 from pytest_devmem.measure.explain.cycles import blame, no_collection
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.measure.scope import Scope
 from pytest_devmem.measure.window import Window
 from pytest_devmem.model.budgets import Budget, Verdict
-from pytest_devmem.model.devices import CPU, AbsentDevice
+from pytest_devmem.model.devices import CPU, EACH_GPU, AbsentDevice
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import Measurement
 from pytest_devmem.model.text import printable
@@ -42,6 +44,10 @@ def _reraise(error: AbsentDevice) -> NoReturn:
     raise error
 
 
+def _print_progress(line: str) -> None:
+    print(f"devmem: {line}", file=sys.stderr, flush=True)
+
+
 class Policy(NamedTuple):
     """How budgets are applied. The defaults are those of a script; the fixture has the suite's."""
 
@@ -49,11 +55,16 @@ class Policy(NamedTuple):
     advise: bool = False
     in_test: bool = False  # An undecided verdict then waits for the test's end.
     on_absent: Callable[[AbsentDevice], NoReturn] = _reraise
+    progress: Callable[[str], object] = _print_progress
 
-    def require(self, device: str | None) -> None:
-        """Calls `on_absent` unless the device, by default the suite's, exists."""
+    def require(self, device: str | None, budgets: Iterable[Budget] = ()) -> None:
+        """Calls `on_absent` unless the device, by default the suite's, and each card exist."""
         __tracebackhide__ = True
         try:
+            for budget in budgets:
+                if budget.kind == "fits":
+                    room.require(budget)
+                    registry.expand(EACH_GPU)
             if name := device or self.device:
                 registry.expand(name)
             return
@@ -130,6 +141,8 @@ class Check:
     measurement: Measurement  # It exists once the check is closed.
     profile: "Profile | None" = None
     _session: "DeviceProfilerSession | None" = None
+    _room: room.Room | None = None
+    _free_gaps: Callable[[], None] | None = None
 
     def __init__(
         self,
@@ -145,6 +158,13 @@ class Check:
         children: bool = True,
     ) -> None:
         self._policy, self.budgets, self._device = policy, budgets, device
+        for budget in (each for each in budgets if not each.opts_out):
+            if budget.kind == "fits":
+                self._room = self._room or room.Room(budget)
+        if any(each.kind == "max_reserved" and not each.opts_out for each in budgets):
+            # Under `fits`, the gaps between older blocks are memory that the job may need.
+            registry.empty_pools()
+            self._free_gaps = None if room.is_limited() else registry.fill_pools()
         self.children = parent.Watch(stacks=stacks, samples=samples) if children else None
         self.window = Window(label, curve=curve, stacks=stacks, costs=costs, samples=samples)
 
@@ -153,6 +173,8 @@ class Check:
         (self.window.native.pause if paused else self.window.native.resume)()
         if self.children:
             self.children.pause(paused)
+        if self._room:
+            self._room.pause(paused)
 
     def start_profile(self, *, device_timing: bool = False) -> None:
         """Profiles the rest of the window, which advice needs."""
@@ -160,7 +182,7 @@ class Check:
 
     def breached(self) -> bool:
         """True if the open window is over a limit already. Only a leak can still shrink."""
-        lasting = [budget for budget in self.budgets if budget.kind != "max_leak"]
+        lasting = [budget for budget in self.budgets if budget.kind not in ("max_leak", "fits")]
         so_far = self.window.snapshot(self._device)
         return any(verdict.over_limit for verdict in judge_each(lasting, so_far))
 
@@ -171,33 +193,44 @@ class Check:
         return any(usage.retained > limit for usage in usages for limit in limits)
 
     def close(
-        self, also: Judge | None = None, *, raised: bool = False, leaks: bool = False
+        self,
+        also: Judge | None = None,
+        *,
+        raised: bool = False,
+        error: BaseException | None = None,
+        leaks: bool = False,
     ) -> list[Verdict]:
         """Ends the window, and gives the verdicts of its budgets with their causes and advice.
 
         `also` adds verdicts whose limits depend on the figures, and `leaks` says that it needs
         those too. If the code `raised`, the traceback keeps everything alive, so no leak is judged.
+        Its `error` tells a `fits` whether it ran out of memory.
         """
         budgets = [each for each in self.budgets if not (raised and each.kind == "max_leak")]
+        if self._room:
+            budgets = [self._room.budget if each.kind == "fits" else each for each in budgets]
         leaks = leaks or any(each.kind == "max_leak" and not each.opts_out for each in budgets)
         with no_collection():
             if self._session:
                 self.profile, self._session = self._session.collect_data(), None
-            self.measurement = self._close_windows(leaks=leaks)
+            self.measurement = self._close_windows(error, leaks=leaks)
             verdicts = (
                 [*map(_with_op_checked, judge_each(budgets, self.measurement))] if budgets else []
             )
             verdicts += also(self.measurement) if also else ()
             return [*map(self._advised, blame(verdicts, self.window))] if verdicts else []
 
-    def _close_windows(self, *, leaks: bool) -> Measurement:
+    def _close_windows(self, error: BaseException | None, *, leaks: bool) -> Measurement:
         try:
-            if self.children:  # They come first, since a child's read counts for this process too.
-                self.children.close(leaks=leaks)
+            found = parent.close_both(self.window, self.children, self._device, leaks=leaks)
+            if self._room:
+                return dataclasses.replace(found, occupied=self._room.close(found, error))
+            return found
         finally:
-            own = self.window.close(self._device, leaks=leaks)
-        found = self.children.measurements(own) if self.children else ()
-        return dataclasses.replace(own, children=found) if found else own
+            if self._room:
+                self._room.release()
+            if self._free_gaps:
+                self._free_gaps()
 
     def discard(self) -> None:
         """Ends the window with no verdict, after an exception that says all there is to say."""

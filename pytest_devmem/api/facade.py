@@ -11,12 +11,12 @@ from pytest_devmem.api import fitting, growth
 from pytest_devmem.api.check import Policy
 from pytest_devmem.api.handles import ProfileHandle, WindowHandle
 from pytest_devmem.backends import ensure_tracking
-from pytest_devmem.measure import runtime, scope
+from pytest_devmem.measure import room, runtime, scope
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.measure.sites import here
 from pytest_devmem.model.budgets import Budget, Verdict, make_budget
-from pytest_devmem.model.devices import NAMES, parse_device
-from pytest_devmem.model.sizes import parse_count, parse_size
+from pytest_devmem.model.devices import EACH_GPU, NAMES, parse_device
+from pytest_devmem.model.sizes import parse_count
 from pytest_devmem.processes import follow_children
 from pytest_devmem.profiler.regions import region
 
@@ -122,6 +122,23 @@ class Devmem:
         __tracebackhide__ = True
         return self._block(make_budget("max_transfer", limit, device, at_least), label)
 
+    def max_reserved(
+        self,
+        limit: object,
+        device: object = None,
+        *,
+        at_least: object = None,
+        label: str | None = None,
+    ) -> WindowHandle:
+        """Bounds what the pools take from the card for the block. They are emptied first."""
+        __tracebackhide__ = True
+        return self._block(make_budget("max_reserved", limit, device, at_least), label)
+
+    def fits(self, within: object, *, label: str | None = None) -> WindowHandle:
+        """Runs the block in a card's memory, or in a size, beside all that is live already."""
+        __tracebackhide__ = True
+        return WindowHandle(self._policy, label, None, make_budget("fits", within))
+
     def _block(self, budget: Budget, label: str | None) -> WindowHandle:
         return WindowHandle(self._policy, label, budget.device, budget)
 
@@ -169,21 +186,24 @@ class Devmem:
     def largest_fit(
         self,
         fn: Callable[[int], object],
-        within: object,
+        within: object = None,
         low: int = 1,
         high: int | None = None,
         *,
         device: object = None,
     ) -> fitting.Fit:
-        """The largest n for which `fn(n)` surely stays within a size.
+        """The largest n for which `fn(n)` surely runs in a size or a card, by default the run's.
 
-        The search doubles from `low` and then bisects, so the peak must rise with n. Raises
-        ValueError if even `low` does not fit, and `Undecided` if a dry run knows no bound.
-        The result is an int. Its `likely`, and that of `Undecided`, is the answer by the estimates.
+        Each trial is judged as by `fits`, or by its peak if it stays on the host. Memory must rise
+        with n. Raises ValueError if even `low` does not fit, and `Undecided` if a dry run knows no
+        bound. The result is an int. Its `likely`, and that of `Undecided`, goes by the estimates.
         """
         __tracebackhide__ = True
         top = None if high is None else parse_count(high)
-        budget = Budget("max_peak", parse_size(within))
+        if within is None:
+            self._policy.require(EACH_GPU)
+        budget = room.of_the_run() if within is None else make_budget("fits", within)
+        self._policy.require(self._device(device), [budget] if budget.card else [])
         trials = fitting.Trials(self._policy, fn, budget, self._device(device))
         return fitting.largest_fit(trials, parse_count(low), top)
 

@@ -10,7 +10,7 @@ from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.measurement import Leak, Measurement
 
 
-def checked_call(
+def _checked_call(
     policy: Policy, fn: Callable[[int], object], n: int, budget: Budget, device: str | None
 ) -> Check:
     """Calls `fn(n)` under a budget, apart from earlier calls. The caller closes the check."""
@@ -78,7 +78,7 @@ def growth_law(
     no_limit_yet = Budget("scaling", None, device)
     runs: dict[int, Measurement] = {}
     for n in smaller:
-        check = checked_call(policy, fn, n, no_limit_yet, device)
+        check = _checked_call(policy, fn, n, no_limit_yet, device)
         check.close()
         runs[n] = check.measurement
 
@@ -93,7 +93,7 @@ def growth_law(
             verdicts.append(growth.judge_scaling(largest_child, at_most, tolerance, name))
         return verdicts
 
-    return checked_call(policy, fn, largest, no_limit_yet, device).close(judge)
+    return _checked_call(policy, fn, largest, no_limit_yet, device).close(judge)
 
 
 def _largest_child(run: Measurement, device: str) -> Measurement:

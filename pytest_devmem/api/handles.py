@@ -93,7 +93,7 @@ class WindowHandle(_Handle[Measurement]):
             raise RuntimeError("this window is already open; make a new one to nest")
         self._made_in.unentered.pop(self, None)
         _hand_made.pop(weakref.ref(self), None)
-        self._policy.require(self._device)
+        self._policy.require(self._device, self._budgets)
         self._result = None
         self._check = check = Check(self._policy, self._label, self._budgets, self._device)
         if self._budgets:
@@ -112,15 +112,17 @@ class WindowHandle(_Handle[Measurement]):
                 return
             if error is not None and check.may_be_leaking():
                 release_frames(error)
-            verdicts = self._close(check, raised=False)
+            verdicts = self._close(check, raised=False, error=error)
             raising = error is not None
             self._policy.settle(check.window.scope, verdicts, self._where, raising=raising)
 
-    def _close(self, check: Check, *, raised: bool) -> list[Verdict]:
+    def _close(
+        self, check: Check, *, raised: bool, error: BaseException | None = None
+    ) -> list[Verdict]:
         self._check, owner = None, check.window.scope
         if self._budgets:
             owner.open_budgets.remove(self)
-        verdicts = check.close(raised=raised)
+        verdicts = check.close(raised=raised, error=error)
         self._result = check.measurement
         owner.windows.append(check.measurement)
         return verdicts

@@ -50,8 +50,9 @@ class NativeBackend(Backend):
             "<frozen importlib": Author.tooling,
             **{python + name: Author.tooling for name in _FILL_CACHES},
             ours: Author.tooling,
-            # It calls the user's function, which may be native code with no frame of its own.
+            # These call the user's function, which may be native code with no frame of its own.
             os.path.join(ours, "api", "growth.py"): Author.anyone,
+            os.path.join(ours, "api", "fitting.py"): Author.anyone,
         }
         for prefix, author in authors.items():
             add_author(prefix, author)

@@ -93,11 +93,11 @@ def note_random_draw() -> None:
         current.add_computed(Computed(random=current.doubt_here("").where))
 
 
-def note_free_memory_read() -> None:
-    """The code runs on, but a card has less free, so any later size may differ there."""
+def note_free_memory_read(spread: int | None) -> None:
+    """On a card, any later peak may differ by `spread`, or with None by any amount."""
     current = scope.current()
-    if current.computed.free_memory is None:
-        current.add_computed(Computed(free_memory=current.doubt_here("").where))
+    where = current.computed.free_memory or current.doubt_here("").where
+    current.add_computed(Computed(free_memory=where, free_spread=spread))
 
 
 def note_overflow(detail: str) -> None:

@@ -13,20 +13,24 @@ from pytest_devmem.measure.explain import out_of_memory
 from pytest_devmem.measure.window import guess_of
 
 _ROUNDING = 32 << 20  # A pool may ask the card for this much more than the request.
-_HAS_A_FALLBACK = "cuDNN convolution"  # PyTorch goes on to an engine that needs no workspace.
 
 
 def watch(card: SimulatedCard) -> None:
     """From now on, judges each request that an allocator refuses."""
 
     def refused(request: _native.GuessRow, library: str) -> None:
-        if _native.name_text(request.name) == _HAS_A_FALLBACK:
+        if card.shared.obstacle():
             return
-        gpu = _native.simulated_device()
-        limits = [size for size in (card.capacity, _LIMITS[library](gpu, card.total)) if size]
+        gpu, occupancy = _native.simulated_device(), card.shared.occupancy
+        physical, wanted = card.shared.physical(gpu), request.size.bytes + _ROUNDING
+        capacity, held = occupancy.room.bytes, occupancy.held(physical, True)[1]
+        pooled, limit = _native.pooled(gpu + 1), _LIMITS[library](gpu, card.total)
         # With room to spare, the refusal is the allocator's own affair.
-        if limits and card.shared.used(gpu) + request.size.bytes + _ROUNDING > min(limits):
-            _judge(request, gpu, min(limits))
+        if capacity and held + wanted > capacity:
+            occupancy.note_refusal(physical, request.size.bytes)
+            _judge(request, gpu, capacity - (held - pooled))
+        elif limit and pooled + wanted > limit:
+            _judge(request, gpu, limit)
 
     out_of_memory.listen(refused)
 

@@ -5,10 +5,12 @@ from typing import Any, Protocol, final
 
 from pytest_devmem import _native
 from pytest_devmem.card import doubts
-from pytest_devmem.card.cards import Card
 from pytest_devmem.card.copies import Copies
 from pytest_devmem.card.memory import Memory
 from pytest_devmem.card.values import Values
+from pytest_devmem.measure.runtime import SimulatedCards
+from pytest_devmem.model.cards import Card
+from pytest_devmem.model.measurement import Figure
 
 StandIn = Callable[..., Any]
 Symbol = tuple[StandIn, str]  # the stand-in for a C function, and the codes of its arguments
@@ -56,9 +58,11 @@ class SimulatedCard:
         total: The memory that each GPU reports, even if it has no capacity to run out of.
     """
 
-    def __init__(self, model: Card, capacity: int | None, gpus: int, engine: Engine | None) -> None:
-        self.model, self.capacity, self.gpus, self.engine = model, capacity, gpus, engine
-        self.name, self.total = f"{model.name} (simulated)", capacity or model.memory
+    def __init__(
+        self, model: Card, cards: SimulatedCards, context: Figure, engine: Engine | None
+    ) -> None:
+        self.model, self.gpus, self.engine = model, cards.number, engine
+        self.name, self.total = f"{model.name} (simulated)", cards.capacity or model.memory
         self.attributes = facts = model.attributes()
         limits = _native.LaunchLimits(
             grid=[facts[f"MaxGridDim{axis}"] for axis in "XYZ"],
@@ -67,7 +71,8 @@ class SimulatedCard:
             shared_bytes=facts["MaxSharedMemoryPerBlock"],
             shared_bytes_on_request=facts["MaxSharedMemoryPerBlockOptin"],
         )
-        self.shared = _native.SharedCard(gpus, capacity, self.total, limits)
+        room = _native.Room(cards.capacity or 0, (context.value, context.low, context.high or 0))
+        self.shared = _native.SharedCard(self.gpus, self.total, cards.shared_at, room, limits)
         self.streams = self.shared.streams
         self.memory = engine.make_memory(self.shared) if engine else Memory(self.shared)
         self.values = Values(self.memory, engine.limit if engine else 0)

@@ -6,7 +6,6 @@ from pytest_devmem import _native
 from pytest_devmem.backends import ensure_tracking
 from pytest_devmem.backends.cupy import private
 from pytest_devmem.card import overflows
-from pytest_devmem.card.cards import CARDS, Card
 from pytest_devmem.card.cupy import attach as attach_cupy
 from pytest_devmem.card.simulated import Engine, SimulatedCard
 from pytest_devmem.card.torch import attach as attach_torch
@@ -16,6 +15,8 @@ from pytest_devmem.measure import runtime
 from pytest_devmem.measure.imports import installed_version, is_importable
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.measure.runtime import Runtime, SimulatedCards
+from pytest_devmem.model.cards import DEFAULT_CARD, Card
+from pytest_devmem.model.measurement import Figure
 
 
 def can_simulate() -> bool:
@@ -40,9 +41,12 @@ def _meant_for_real_cards(gpus: int) -> str | None:
 def simulate(card: Card | None, capacity: int | None, gpus: int, engine: Engine | None) -> None:
     """Puts a simulated card under the libraries, or raises Unsupported."""
     compute_limit = engine.limit if engine else None
-    capacity = capacity or (card.memory if card else None)
-    card = card or CARDS["h100"]
-    cards = SimulatedCards(card.name, gpus, capacity, _meant_for_real_cards(gpus), fingerprint())
+    # A capacity that the user has chosen is all usable, so no context is taken from it.
+    context = Figure.exactly(0) if capacity else (card or DEFAULT_CARD).overhead
+    capacity, card = capacity or (card.memory if card else None), card or DEFAULT_CARD
+    known = runtime.current().cards or runtime.inherited
+    visible, shared_at = _meant_for_real_cards(gpus), known.shared_at if known else ""
+    cards = SimulatedCards(card.name, gpus, capacity, visible, fingerprint(), shared_at)
     wanted = Runtime(cards, engine is not None, compute_limit)
     if runtime.current() == wanted:
         return
@@ -60,11 +64,14 @@ def simulate(card: Card | None, capacity: int | None, gpus: int, engine: Engine 
         raise Unsupported("the real GPUs cannot be hidden from this CUDA driver")
     attach_cupy.check_unused()
     attach_torch.check_unused()
-    simulated = SimulatedCard(card, capacity, gpus, engine)
+    simulated = SimulatedCard(card, cards, context, engine)
     if cards.real_visible is not None:
         simulated.shared.disregard(cards.real_visible)
     os.register_at_fork(after_in_child=simulated.shared.after_fork)
-    runtime.install(wanted)
+    runtime.card = simulated.shared
+    runtime.install(
+        wanted._replace(cards=cards._replace(shared_at=simulated.shared.occupancy.path))
+    )
     runtime.pollers.append(simulated.memory.poll)
     if version:
         attach_cupy.attach(simulated)

@@ -116,6 +116,10 @@ class Protection:
         _listen(self._allows)
         sys.addaudithook(self._check_command)
 
+    def end(self) -> None:
+        """Lifts the protection, so that our own reports can be written."""
+        _listen(None)
+
     def made(self) -> list[Path]:
         """The files that the script has made, outside caches and temporary folders."""
         self._catch_up()

@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from pytest_devmem.card.cards import Card
 from pytest_devmem.card.start import simulate
 from pytest_devmem.compute.engine import Emulator, Wrap
 from pytest_devmem.compute.wheels import COMPILERS, CURAND
 from pytest_devmem.errors import Unsupported
 from pytest_devmem.measure.imports import installed_version, is_importable
+from pytest_devmem.model.cards import Card
 
 if TYPE_CHECKING:
     from pytest_devmem.compute.builder import Builder

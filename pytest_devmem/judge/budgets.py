@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pytest_devmem.judge import guesses
+from pytest_devmem.judge import fitting, guesses
 from pytest_devmem.model.budgets import Budget, Outcome, Verdict
 from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
 from pytest_devmem.model.measurement import HOST_SLACK, Figure, Leak, Measurement, Usage
@@ -32,6 +32,8 @@ def decide(
 
 def devices_of(budget: Budget, measurement: Measurement) -> tuple[str, ...]:
     """The devices that a budget applies to, each on its own."""
+    if budget.kind == "fits":
+        return tuple(each.device for each in measurement.occupied) or NAMES[1:2]
     if budget.device == EACH_GPU:
         return NAMES[1 : max(measurement.gpus, 1) + 1]
     if budget.device:
@@ -71,13 +73,21 @@ def figure_for(budget: Budget, measurement: Measurement, device: str) -> Figure:
     usage = measurement.on(device)
     # A real run may have taken another way, and kept, freed or copied anything there.
     unknown = measurement.doubt or any(guess.steers for guess in usage.guesses)
+    if budget.kind == "fits":
+        return fitting.figure(measurement, device)
+    if budget.kind == "max_reserved":
+        return _reserved(usage)
     if budget.kind == "max_leak":
-        size = measurement.leak_on(device).size
-        return Figure(size.value, 0, None) if unknown else size
+        value, low, high = size = measurement.leak_on(device).size
+        spread = next((guess.size.high for guess in usage.guesses if guess.steers), 0)
+        if measurement.doubt or spread is None or high is None:
+            return Figure(value, 0, None) if unknown else size
+        return Figure(value, max(0, low - spread), high + spread)
     if budget.kind == "max_allocations":
         count = usage.allocations
         most = count + sum(guess.allocations for guess in usage.guesses)
-        return Figure(count, usage.allocations_low, None if usage.peak_high is None else most)
+        is_bounded = usage.peak_high is not None and not unknown
+        return Figure(count, usage.allocations_low, most if is_bounded else None)
     if budget.kind == "max_transfer":
         moved = usage.transferred
         most = moved + sum(guess.transferred for guess in usage.guesses)
@@ -88,9 +98,20 @@ def figure_for(budget: Budget, measurement: Measurement, device: str) -> Figure:
     return usage.peak_range
 
 
+def _reserved(usage: Usage) -> Figure:
+    """A pool keeps a workspace's block, so each guess counts, and not only those at the peak."""
+    value, sizes = max(usage.reserved, usage.peak), [guess.size for guess in usage.guesses]
+    if usage.peak_high is None:
+        return Figure(value, usage.peak_low, None)
+    less = max(usage.peak - usage.peak_low, sum(size.value - size.low for size in sizes))
+    more = max(usage.peak_high - usage.peak, sum((size.high or 0) - size.value for size in sizes))
+    return Figure(value, max(usage.peak_low, value - less), value + more)
+
+
 def why_unmeasured(budget: Budget, measurement: Measurement, device: str) -> str:
     """The reason why memory that this budget covers went unseen, or ""."""
-    for unseen in measurement.unmeasured:
+    processes = measurement.processes if budget.kind == "fits" else [measurement]
+    for unseen in (unseen for process in processes for unseen in process.unmeasured):
         # With no device named, unseen GPU memory also hides which device to judge.
         on_a_gpu = unseen.device == EACH_GPU and (device != CPU or not budget.device)
         affected = unseen.only in ("", "op" if budget.op else budget.kind)
@@ -111,8 +132,7 @@ def explained(verdict: Verdict) -> Verdict:
     """Names the guesses behind an undecided verdict. After a doubt, that is the reason."""
     if verdict.outcome != "undecided" or verdict.unmeasured or verdict.measurement.doubt:
         return verdict
-    usage = verdict.measurement.on(verdict.device)
-    return verdict._replace(because=guesses.behind(verdict.budget, usage))
+    return verdict._replace(because=guesses.behind(verdict))
 
 
 def judge(
@@ -123,10 +143,11 @@ def judge(
     outcome = decide(figure, budget.limit, budget.at_least, trusted=measurement.trusted)
     verdict = Verdict(budget, device, figure, outcome, measurement)
     may_overflow = measurement.on(device).may_overflow and not measurement.trusted
-    if outcome == "held" and budget.kind == "max_peak" and may_overflow:
-        text = f"{device} stays within max_peak, but may run out of memory"
+    if outcome == "held" and budget.kind in ("max_peak", "max_reserved") and may_overflow:
+        text = f"{device} stays within {budget.kind}, but may run out of memory"
         verdict = verdict._replace(outcome="undecided", text=text)
-    return explained(heed_unseen(verdict))
+    verdict = heed_unseen(verdict)
+    return explained(fitting.worded(verdict) if budget.kind == "fits" else verdict)
 
 
 def applying(budgets: Sequence[Budget], measurement: Measurement) -> list[tuple[Budget, str]]:
@@ -144,6 +165,7 @@ def judge_each(budgets: Sequence[Budget], measurement: Measurement) -> list[Verd
         judge(budget, process, device)
         for process in measurement.processes
         for budget, device in applying(budgets, process)
+        if not (process.child and budget.kind == "fits")  # That one adds the processes up.
     ]
     if not measurement.children:
         return verdicts

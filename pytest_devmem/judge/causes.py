@@ -34,6 +34,15 @@ def _matters(size: int, verdict: Verdict) -> bool:
 
 
 def _of_peak(verdict: Verdict, usage: Usage) -> Iterator[str]:
+    if (
+        verdict.budget.kind == "max_peak"
+        and 0 < usage.peak - (verdict.budget.limit or 0) <= usage.optional
+    ):
+        yield (
+            f"without a convolution's workspace of {format_size(usage.optional)}, this moment is "
+            "within the budget. PyTorch takes a smaller one when memory is short, so `fits` says "
+            "whether the job runs in that much."
+        )
     if _matters(sum(site.bytes for site in usage.collected), verdict):
         yield _garbage(usage.collected)
     older = [thread for thread in usage.threads if thread.older]

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable
 
-from pytest_devmem.model.budgets import Budget
-from pytest_devmem.model.measurement import Guess, Usage
+from pytest_devmem.model.budgets import Budget, Verdict
+from pytest_devmem.model.locations import Location
+from pytest_devmem.model.measurement import Guess
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, printable
 
@@ -29,12 +30,25 @@ def _bears_on(guess: Guess, budget: Budget) -> bool:
     return _spread(guess) > 0 and budget.op in (None, guess.op)
 
 
-def behind(budget: Budget, usage: Usage) -> str:
-    """The guesses that give this budget's figure its range, in words. It is "" if none does."""
-    guesses = [guess for guess in usage.guesses if _bears_on(guess, budget)]
-    if budget.kind == "max_peak" and not (budget.op or budget.at_least or usage.may_overflow):
+def behind(verdict: Verdict) -> str:
+    """The guesses that give a verdict's figure its range, in words. It is "" if none does."""
+    budget, measurement, device = verdict.budget, verdict.measurement, verdict.device
+    usage, occupied = measurement.on(device), measurement.occupied_on(device)
+    is_fits = budget.kind == "fits"
+    if is_fits and verdict.text:
+        return ""
+    usages = [each.on(device) for each in measurement.processes] if is_fits else [usage]
+    guesses = [guess for each in usages for guess in each.guesses if _bears_on(guess, budget)]
+    if budget.kind in ("max_peak", "fits") and not (budget.op or budget.at_least or verdict.text):
         # A workspace that was freed well below the peak cannot have opened the question.
         guesses = [guess for guess in guesses if guess.at_high or guess.size.high is None]
+    context = occupied.context if is_fits and occupied else measurement.context
+    if (
+        context
+        and context.low != context.high
+        and (is_fits or (verdict.text and usage.may_overflow))
+    ):
+        guesses.append(Guess("context", "", Location("", 0), context))
     return describe(guesses)
 
 
@@ -49,7 +63,8 @@ def _phrase(guess: Guess) -> str:
     value, low, high = guess.size
     top = "no known bound" if high is None else format_size(high)
     if guess.kind == "free memory":
-        return f"the free memory read at {guess.where} (a card's context takes an unknown share)"
+        effect = "by enough to change a branch" if high is None else f"by {top}"
+        return f"the free memory read at {guess.where} (on a card it may differ {effect})"
     if guess.kind == "zeros":
         return (
             f"the zeros that an earlier test was given at {guess.where}, which a cache may still "
@@ -65,4 +80,6 @@ def _phrase(guess: Guess) -> str:
         copied = f"{format_size(guess.transferred)} copied"
         return f"the retries of {guess.name} at {guess.where} (up to {most} and {copied})"
     extent = f"about {format_size(value)}, from {format_size(low)} to {top}"
+    if guess.kind == "context":
+        return f"CUDA's context ({extent})"
     return f"the workspace of {guess.name or 'a library'} at {guess.where} ({extent})"

@@ -13,7 +13,13 @@ from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, printable, width
 
 _SITES, _PARTS = 8, 4
-_NOUNS = {"max_leak": "leak", "max_allocations": "allocations", "max_transfer": "transfer"}
+_NOUNS = {
+    "max_leak": "leak",
+    "max_allocations": "allocations",
+    "max_transfer": "transfer",
+    "max_reserved": "reserved memory",
+    "fits": "memory in use",
+}
 
 
 def failure_of(failed: Sequence[Verdict]) -> BudgetExceeded | Unmeasured:
@@ -43,7 +49,7 @@ def skip_reason(verdicts: Sequence[Verdict], doubt: Doubt | None) -> str:
     if doubt is None:
         has_estimate = any(not verdict.text for verdict in open_)
         hint = " (--devmem-trust-estimates judges the estimate)" if has_estimate else ""
-        return f"undecided: {'; '.join(map(_open_question, open_))}{hint}"
+        return f"undecided: {'; '.join(map(open_question, open_))}{hint}"
     # A baseline is no budget of the user's, and the summary says how far it reaches.
     verdicts = [verdict for verdict in verdicts if verdict.budget.kind != "baseline"]
     if not verdicts:
@@ -73,6 +79,13 @@ def composition_lines(usage: Usage) -> Iterator[str]:
         for text, (part, size) in zip(sizes, usage.composition, strict=True):
             share = f"{size / usage.peak:.0%}"
             yield f"  {text:>{max(map(len, sizes))}}  {share:>4}  {composition.title(part)}"
+
+
+def peak_lines(usage: Usage) -> Iterator[str]:
+    """What a peak is made of, and the lines that hold it."""
+    yield from composition_lines(usage)
+    yield "live at the peak:"
+    yield from site_lines(usage.sites)
 
 
 def site_lines(sites: Sequence[Site], limit: int = _SITES, total: int = 0) -> Iterator[str]:
@@ -133,7 +146,8 @@ def _in_child(verdict: Verdict) -> str:
     return printable(f" in {child}") if child else ""
 
 
-def _open_question(verdict: Verdict) -> str:
+def open_question(verdict: Verdict) -> str:
+    """An undecided verdict's range, and the guesses that give it that."""
     because = f", because of {verdict.because}" if verdict.because else ""
     return (verdict.text or _range(verdict)) + _in_child(verdict) + because
 
@@ -191,7 +205,10 @@ def _evidence(verdict: Verdict) -> Iterator[str]:
             yield f"  {printable(op.name)}: {calls}, {format_size(op.bytes_allocated)} allocated"
         if len(ops) > _SITES:
             yield f"  and {counted(len(ops) - _SITES, 'more op')}"
-    elif usage.sites:
-        yield from () if verdict.budget.op else composition_lines(usage)
-        yield "live at the window's peak:" if verdict.budget.op else "live at the peak:"
+    elif usage.sites and verdict.budget.op:
+        yield "live at the window's peak:"
         yield from site_lines(usage.sites)
+    elif usage.sites:
+        if kind in ("max_reserved", "fits"):
+            yield f"the window's own live blocks peaked at {format_size(usage.peak)}"
+        yield from peak_lines(usage)

@@ -109,6 +109,16 @@ class Backend:
     def clear_caches(self) -> None:
         """Drops what would make a peak depend on earlier tests."""
 
+    def empty_pools(self) -> None:
+        """Gives the pool's free blocks back to the card, where no capture or fault forbids it."""
+
+    def fill_pools(self) -> Callable[[], None] | None:
+        """Takes up the free blocks that are left after that, until the result is called."""
+        return None
+
+    def limit_pools(self, size: int | None) -> None:
+        """Keeps the pool on each real GPU to `size` bytes. None puts the user's own limit back."""
+
     def mark_caches(self) -> Callable[[], None] | None:
         """Called before a test's call phase, in a run that saves or compares a baseline.
 

@@ -11,13 +11,21 @@ if not cuda.cuInit(0) and not cuda.cuDeviceGetCount(ctypes.byref(count)):
     for device in range(count.value):
         name = ctypes.create_string_buffer(256)
         cuda.cuDeviceGetName(name, 256, device)
-        print(name.value.decode())
+        memory = ctypes.c_size_t()
+        cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+        print(memory.value, name.value.decode())
 """
 
 
 def real_gpus() -> list[str]:
     """The names of the GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
-    return _probe(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return [line.partition(" ")[2] for line in _probe(os.environ.get("CUDA_VISIBLE_DEVICES"))]
+
+
+def real_memory() -> int:
+    """The total of the smallest of those, or 0 if there is none."""
+    lines = _probe(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return min((int(line.partition(" ")[0]) for line in lines), default=0)
 
 
 @functools.cache

@@ -31,6 +31,10 @@ def gpus_ever_used() -> list[int]:
     return [n for n in range(mask.bit_length()) if mask >> n & 1]
 
 
+def _spare(gpu: int) -> int:
+    return max(0, _native.pooled(gpu + 1) - _native.memory_info(gpu + 1).current)
+
+
 def _skip_with_inner_functions(code: CodeType) -> None:
     _native.skip_code(code)
     for constant in code.co_consts:
@@ -80,6 +84,9 @@ class Registry:
         self.program_listeners: list[Callable[[Program], None]] = []
         self.upload_listeners: list[Callable[[int, int], None]] = []  # start and end, in ns
         self.device_timer: DeviceTimer | None = None  # set while a profiler takes device times
+        self.pool_limit: int | None = None
+        # What each GPU's pools held beyond the live blocks, when they had just been emptied.
+        self._pinned: dict[int, int] = {}
         self._most_gpus = 0
         add_source(package_folder("pytest_devmem"), Role.skipped)
         add_source("<frozen importlib", Role.skipped)
@@ -103,6 +110,8 @@ class Registry:
             _never_blame(backend)
             backend.start()
             backend.configure(self.settings)
+            if self.pool_limit:
+                backend.limit_pools(self.pool_limit)
             if backend.module not in ("cupy", "torch"):  # Asking these two would start CUDA.
                 self._most_gpus = max(self._most_gpus, len(backend.gpus()))
         except Exception as error:  # It must not break the user's import.
@@ -125,6 +134,42 @@ class Registry:
             with own_calls.Ignored():
                 backend.clear_caches()
         gc.collect(1)
+
+    def empty_pools(self) -> None:
+        """Afterwards, what the pools take from a card owes nothing to what they had cached."""
+        gpus = gpus_ever_used() if self.may_see_gpus else ()
+        if any(map(_spare, gpus)):
+            for backend in self.active:
+                with own_calls.Ignored():
+                    backend.empty_pools()
+        self._pinned = {gpu: _spare(gpu) for gpu in gpus}
+
+    def fill_pools(self) -> Callable[[], None]:
+        """Until the result is called, no new block fits into a gap between older ones."""
+        undo: list[Callable[[], None] | None] = []
+        for backend in self.active if any(self._pinned.values()) else ():
+            with own_calls.Ignored(), import_costs.uncharged():
+                undo.append(backend.fill_pools())
+        self.empty_pools()
+
+        def release() -> None:
+            for each in filter(None, undo):
+                each()
+
+        return release
+
+    def older_pools(self) -> dict[int, int]:
+        """By the ledger's device, the part of the pools that a window opened now is not charged."""
+        gpus = gpus_ever_used() if self.may_see_gpus else ()
+        live = {gpu: _native.memory_info(gpu + 1).current for gpu in gpus}
+        return {gpu + 1: live[gpu] + self._pinned.get(gpu, 0) for gpu in gpus}
+
+    def limit_pools(self, size: int | None) -> None:
+        """Gives the limit to each backend, also to those that start later."""
+        self.pool_limit = size
+        for backend in self.active:
+            with own_calls.Ignored():
+                backend.limit_pools(size)
 
     def gpus(self) -> list[str]:
         """The GPUs' names. This imports CuPy if no library that is loaded sees one."""

@@ -1,7 +1,10 @@
 """What this process runs on: real cards, or simulated ones."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from pytest_devmem._native import Room, SharedCard
 
 
 class SimulatedCards(NamedTuple):
@@ -12,6 +15,7 @@ class SimulatedCards(NamedTuple):
     capacity: int | None  # None if allocations are never refused
     real_visible: str | None = None  # a value of CUDA_VISIBLE_DEVICES that was meant for real cards
     models: str = ""  # identifies the workspace models, whose figures change between releases
+    shared_at: str = ""  # the file through which child processes share their memory
 
 
 class Runtime(NamedTuple):
@@ -34,6 +38,7 @@ class Runtime(NamedTuple):
 
 _runtime = Runtime()
 inherited: SimulatedCards | None = None  # set as a child starts its parent's simulation
+card: "SharedCard | None" = None  # the native part of the simulated card
 # Each looks for reads that made no call here: the host's use of managed memory, and a child's.
 pollers: list[Callable[[], None]] = []
 
@@ -53,3 +58,9 @@ def poll() -> None:
     """Adds the reads that are only now noticed to the current scope."""
     for each in pollers:
         each()
+
+
+def room() -> "Room":
+    """The memory that each simulated GPU has now. A `fits` budget changes it."""
+    assert card
+    return card.occupancy.room

@@ -75,7 +75,7 @@ class Scope:
 
     def __init__(self, *, trusted: bool = False, test: TestCode | None = None) -> None:
         self.trusted, self.test = trusted, test
-        self.thread, self._first_serial = threading.get_ident(), _native.next_serial()
+        self.thread, self.first_serial = threading.get_ident(), _native.next_serial()
         self.assumptions: list[Assumption] = []
         self.assumed: list[object] = []  # the answers for the next scalar reads
         self.doubt_listeners: list[Callable[[Doubt], None]] = []
@@ -128,18 +128,18 @@ class Scope:
 
     def own_blocks(self) -> frozenset[tuple[int, int]]:
         """The ranges of the ledger's serials that this scope and its fixtures have allocated."""
-        return self.computed.blocks | {(self._first_serial, _native.next_serial())}
+        return self.computed.blocks | {(self.first_serial, _native.next_serial())}
 
     def start_recording(self) -> Callable[[], Effects]:
         """The result ends the recording, and gives what has happened to this scope since."""
         earlier, assumed = _native.exchange_touched(0), len(self.assumptions)
         computed_earlier, first_serial, large_work = (
             self.computed,
-            self._first_serial,
+            self.first_serial,
             self.large_work,
         )
-        self._first_serial, self.large_work = _native.next_serial(), 0
-        self.computed = Computed(free_memory=computed_earlier.free_memory)
+        self.first_serial, self.large_work = _native.next_serial(), 0
+        self.computed = computed_earlier.of_free_memory()
         doubts: list[Doubt] = []
         self.doubt_listeners.append(doubts.append)
 
@@ -149,7 +149,7 @@ class Scope:
             _native.touch(earlier)
             computed = self.computed._replace(blocks=self.own_blocks())
             self.computed = computed_earlier.merged(computed)
-            self._first_serial, self.large_work = first_serial, large_work
+            self.first_serial, self.large_work = first_serial, large_work
             doubt = doubts[0] if doubts else None
             return Effects(devices, doubt, self.assumptions[assumed:], computed)
 
@@ -274,7 +274,7 @@ def join() -> Scope:
             scope = Scope(trusted=outer.trusted)
             scope.doubt, scope.assumed, scope.computed = outer.doubt, outer.assumed, outer.computed
             scope.assumptions += outer.assumptions
-            scope._first_serial = outer._first_serial
+            scope.first_serial = outer.first_serial
             scope.doubt_listeners += outer.doubt_listeners
             enter(scope)
         scope._windows_open += 1

@@ -32,6 +32,7 @@ from pytest_devmem.model.measurement import (
 )
 
 _NO_OPS = (Unseen(CPU, op_hooks.OFF, "op"), Unseen(EACH_GPU, op_hooks.OFF, "op"))
+_OPTIONAL = _native.Purpose.convolution_workspace.value
 _with_curves: list[_native.Window] = []  # the open windows that keep a timeline
 
 
@@ -71,6 +72,7 @@ class Window:
         # A backend's watch reports only once, so each sample needs a watch of its own.
         self._watches = [Watches() for _ in range(samples + 1)]
         self._unseen: list[Unseen] = []  # by the samples' watches
+        self._older_pools = registry.older_pools()
         self.native = _native.Window(curve, stacks, costs, owner[1] if owner else 0)
         if curve:
             _with_curves.append(self.native)
@@ -169,6 +171,7 @@ class Window:
             registry.gpu_count(),
             self.scope.trusted,
             device_named=default is not None,
+            context=Figure(*runtime.room().context) if simulated and runtime.room().bytes else None,
         )
 
     def _basis(self, device: str, estimated: bool) -> Basis:
@@ -180,16 +183,16 @@ class Window:
 
     def _blank(self, device: str) -> Usage:
         steering = self._steering()
-        high = None if self.scope.doubt or steering else 0
+        high = None if self.scope.doubt else _spread(steering)
         return Usage(device, self._basis(device, bool(steering)), peak_high=high, guesses=steering)
 
     def _steering(self) -> tuple[Guess, ...]:
         """What the program has been told that a card might have answered otherwise."""
-        unbounded = Figure(0, 0, None)
-        if read := self.scope.computed.free_memory:
-            return (Guess("free memory", "mem_info", read, unbounded),)
         if read := self.scope.earlier_zeros:
-            return (Guess("zeros", "", read, unbounded),)
+            return (Guess("zeros", "", read, Figure(0, 0, None)),)
+        if read := self.scope.computed.free_memory:
+            spread = Figure(0, 0, self.scope.computed.free_spread)
+            return (Guess("free memory", "mem_info", read, spread),)
         return ()
 
     def _certain(self, low: int) -> int:
@@ -208,7 +211,7 @@ class Window:
         guesses = [*map(guess_of, row.guesses)]
         if steering := self._steering():
             guesses += steering
-            row = row._replace(estimated=True, slack=None)
+            row = _widened(row, None if self.scope.doubt else _spread(steering))
         device, peak = NAMES[row.device], self._figure(row.peak, row.slack)
         stacks = self._stacks
         timeline = groups.timeline_of(row.timeline) if row.timeline else Timeline()
@@ -238,7 +241,22 @@ class Window:
             collected=groups.sites_of(collected, stacks=stacks) if collected else (),
             thread_peaks=row.thread_peaks,
             arrays_peak=row.arrays_peak,
+            reserved=max(row.pooled - self._older_pools.get(row.device, 0), peak.value),
+            pooled=row.pooled,
+            optional=row.purposes[_OPTIONAL] if row.purposes else 0,
         )
+
+
+def _spread(steering: tuple[Guess, ...]) -> int | None:
+    return steering[0].size.high if steering else 0
+
+
+def _widened(row: _native.UsageRow, spread: int | None) -> _native.UsageRow:
+    """The row of a program whose sizes may differ on a card by `spread` in all."""
+    if spread is None or row.slack is None:
+        return row._replace(estimated=True, slack=None)
+    peak = row.peak._replace(low=max(row.peak.low, row.peak.unmodelled - spread))
+    return row._replace(estimated=True, slack=row.slack + spread, peak=peak)
 
 
 def _in_use(usages: dict[str, Usage]) -> tuple[str, ...]:
@@ -270,11 +288,11 @@ def guess_of(row: _native.GuessRow) -> Guess:
 
 
 def _may_overflow(row: _native.UsageRow) -> bool:
-    cards = runtime.current().cards
-    if not (row.device and cards and cards.capacity):
+    if not (row.device and runtime.current().simulated and (room := runtime.room()).bytes):
         return False
+    most = max(row.pooled, row.fullest_high + (row.slack or 0)) + room.context[2]
     # Managed memory can take the estimate itself past the capacity, and does not run out.
-    return row.fullest <= cards.capacity < row.fullest_high + (row.slack or 0)
+    return row.fullest <= room.bytes < most
 
 
 @functools.lru_cache(maxsize=8)

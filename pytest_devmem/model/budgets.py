@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from pytest_devmem.model.devices import CPU, parse_device
+from pytest_devmem.model.cards import CARDS, card_named
+from pytest_devmem.model.devices import CPU, EACH_GPU, parse_device
 from pytest_devmem.model.measurement import Figure, Measurement
-from pytest_devmem.model.sizes import parse_count, parse_size
+from pytest_devmem.model.sizes import format_size, parse_count, parse_size
 
 Outcome = Literal["held", "exceeded", "undecided"]
 
@@ -13,12 +14,18 @@ Outcome = Literal["held", "exceeded", "undecided"]
 class Budget(NamedTuple):
     """A bound on one figure. With no device, it applies to those that the test used."""
 
-    kind: str  # max_peak, max_leak, max_allocations, max_transfer, or a check's own name
+    kind: str  # a marker's name, or a check's own
     limit: int | None
     device: str | None = None
     at_least: int | None = None
     op: str | None = None
     suite_wide: bool = False  # It is a setting, and nobody wrote it for this very test.
+    card: str | None = None  # The limit of this `fits` is all of the card with that name.
+
+    @property
+    def title(self) -> str:
+        """A `fits`, as its author could have written it."""
+        return f"fits({(self.card or '').lower() or format_size(self.limit or 0)!r})"
 
     @property
     def opts_out(self) -> bool:
@@ -63,6 +70,8 @@ def make_budget(
     kind: str, limit: object, device: object = None, at_least: object = None, op: object = None
 ) -> Budget:
     """Checks what the user wrote. Raises TypeError or ValueError."""
+    if kind == "fits":
+        return _fits(limit)
     parse: Callable[[object], int] = parse_count if kind == "max_allocations" else parse_size
     if op is not None and not (isinstance(op, str) and op):
         raise TypeError(f"op must be the name of an op, such as 'matmul', not {op!r}")
@@ -77,4 +86,14 @@ def make_budget(
         raise ValueError(f"at_least ({at_least!r}) is above the limit ({limit!r})")
     if kind == "max_transfer" and budget.device == CPU:
         raise ValueError("transfers are counted on the GPU's side: name a GPU, or no device")
+    if kind == "max_reserved" and budget.device == CPU:
+        raise ValueError("the host has no pool: name a GPU, or use max_peak")
     return budget
+
+
+def _fits(within: object) -> Budget:
+    if isinstance(within, str) and (card := card_named(within)):
+        return Budget("fits", card.memory, EACH_GPU, card=card.name)
+    if isinstance(within, str) and within.strip()[:1].isalpha():
+        raise ValueError(f"{within!r} is no size and no card: choose from {', '.join(CARDS)}")
+    return Budget("fits", None if within is None else parse_size(within), EACH_GPU)

@@ -14,6 +14,11 @@ class Doubt(NamedTuple):
     late: bool = False  # It was noticed only afterwards, so no figure before it holds either.
     detail: str = ""  # goes on from the sentence, with figures that a baseline should not keep
 
+    @property
+    def trust_would_help(self) -> bool:
+        """True for a read of unknown values, past which trusted estimates would go on."""
+        return " read" in self.cause and "trust cannot" not in self.detail
+
     def __str__(self) -> str:
         return f"{self.cause} at {self.where}{self.detail}"
 
@@ -36,15 +41,22 @@ class Computed(NamedTuple):
     left_out: bool = False  # Some work was over the limit, or had unknown inputs.
     free_memory: Location | None = None  # the first look at how much of a card is free
     blocks: frozenset[tuple[int, int]] = frozenset()  # ranges of the serials that it allocated
+    free_spread: int | None = 0  # how far that look may move a peak; None if it decided a branch
+
+    def of_free_memory(self) -> "Computed":
+        """Only the look at the free memory, whose result the code may keep for long."""
+        return Computed(free_memory=self.free_memory, free_spread=self.free_spread)
 
     def merged(self, other: "Computed") -> "Computed":
         """What this stretch and the other did between them."""
+        own, others = self.free_spread, other.free_spread
         return Computed(
             self.read or other.read,
             self.random or other.random,
             self.left_out or other.left_out,
             self.free_memory or other.free_memory,
             self.blocks | other.blocks,
+            None if own is None or others is None else max(own, others),
         )
 
 

@@ -21,7 +21,7 @@ _LEAST_SHARE = 0.05  # of a peak, that the known parts must have to be worth sho
 
 def compose(purposes: Mapping[str, int]) -> Composition:
     """From the ledger's bytes for each purpose. It is empty where it would tell nothing."""
-    names = {"none": "other", "cache": "workspace"}
+    names = {"none": "other", "cache": "workspace", "convolution_workspace": "workspace"}
     # Every tensor with no other purpose is booked as an activation, even where there is no model.
     if not any(purposes.get(name) for name in _OF_A_MODEL):
         names["activations"] = "other"

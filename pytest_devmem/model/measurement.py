@@ -124,11 +124,12 @@ class Guess(NamedTuple):
 
     A "workspace" is a block that a model sized. A "retry" is work that a card may repeat, and
     that was left out. A "lingering" block is freed, but another stream may still be using it.
-    After a look at "free memory", any size or branch may have been derived from it. So it may
-    from the "zeros" that an earlier test was given, and could have kept.
+    After a look at "free memory", a size may have been derived from it, and has its range. If it
+    has decided a branch, that range has no bound. Nor has that of the "zeros" that an earlier test
+    was given, and could have kept. The "context" only bears on whether a card is full.
     """
 
-    kind: Literal["workspace", "retry", "lingering", "free memory", "zeros"]
+    kind: Literal["workspace", "retry", "lingering", "free memory", "zeros", "context"]
     name: str
     where: Location
     size: Figure
@@ -187,6 +188,9 @@ class Usage(NamedTuple):
     collected: tuple[Site, ...] = ()
     thread_peaks: int | None = None  # the sum of each thread's own peak, if others allocated
     arrays_peak: int = 0  # the peak as it would be with nothing but arrays
+    reserved: int = 0
+    pooled: int = 0  # the most that the pools had taken from the card, for older blocks too
+    optional: int = 0  # the part of the peak that is a convolution's workspace
 
     @property
     def peak_range(self) -> Figure:
@@ -200,6 +204,16 @@ class Usage(NamedTuple):
 
 
 IDLE = Usage(CPU)
+
+
+class Occupied(NamedTuple):
+    """The most that a GPU held under a `fits` budget: every process's pools, and their contexts."""
+
+    device: str
+    figure: Figure  # If it `ran_out`, this includes the request that was refused.
+    context: Figure  # of one process
+    ran_out: bool = False
+    child_ran_out: bool = False  # and yet the window ended without an error
 
 
 class Cache(NamedTuple):
@@ -245,6 +259,8 @@ class Measurement:
     spans: tuple[Span, ...] = ()  # its place in the window around it, if that keeps a timeline
     children: tuple["Measurement", ...] = ()  # one for each child process that allocated
     child: Child | None = None  # the process that this one is of, if that is a child
+    occupied: tuple[Occupied, ...] = ()
+    context: Figure | None = None  # what a simulated card that can run out gives CUDA
 
     def __getitem__(self, device: object) -> Usage:
         """Raises ValueError if the machine had no such device, or several that match."""
@@ -300,6 +316,14 @@ class Measurement:
         return None if None in highs else max(high or 0 for high in highs)
 
     @property
+    def reserved(self) -> int:
+        """The most that the pools took from the card for the window, with their free blocks.
+
+        It is never below `peak`, and on the host, which has no pool, the two are equal.
+        """
+        return max(max(usage.reserved, usage.peak) for usage in self._each)
+
+    @property
     def retained(self) -> int:
         """The bytes that were allocated in the window and still live at its end."""
         return max(usage.retained for usage in self._each)
@@ -348,6 +372,10 @@ class Measurement:
 
         judged = tuple(names.get(name, name) for name in self.judged)
         return replace(self, usages=moved(self.usages), leaks=moved(self.leaks), judged=judged)
+
+    def occupied_on(self, device: str) -> Occupied | None:
+        """What a GPU held in all. It is known only under `fits`, and only if the GPU was used."""
+        return next((each for each in self.occupied if each.device == device), None)
 
     def leak_on(self, device: str) -> Leak:
         """What survived a collection. It is looked for only under `max_leak`."""

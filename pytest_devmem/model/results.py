@@ -126,6 +126,7 @@ class DeviceResult(Record, frozen=True):
     timeline: TimelineResult | None = None
     thread_peaks: Count | None = None  # the sum of each thread's own peak, if others allocated
     arrays_peak: Count | None = None  # only where memory outside arrays raised the peak
+    reserved: Count | None = None  # only on a GPU
 
 
 NO_MEMORY = DeviceResult(0, 0, 0, 0, 0, 0, "measured", ())  # Most tests allocate no array.
@@ -179,6 +180,7 @@ class BudgetResult(Record, frozen=True):
     advice: str = ""
     leaked: tuple[SiteResult, ...] = ()  # what survived a collection, if that broke the budget
     child: str | None = None  # the child process that it was judged in, if it was
+    card: str | None = None  # the one whose memory is the limit of a `fits`
 
     @property
     def share(self) -> float:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from pytest_devmem.model.budgets import Verdict
+from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import IDLE, Measurement, Site, Stack, Timeline, Usage
 from pytest_devmem.model.results import (
@@ -16,6 +17,7 @@ from pytest_devmem.model.results import (
     ProcessResult,
     SiteResult,
     StackResult,
+    TestResult,
     TimelineResult,
     WindowResult,
 )
@@ -109,6 +111,7 @@ def device_result(usage: Usage) -> DeviceResult:
         timeline=_timeline(usage.timeline) if usage.timeline.points else None,
         thread_peaks=usage.thread_peaks,
         arrays_peak=usage.arrays_peak if usage.arrays_peak != usage.peak else None,
+        reserved=None if usage.device == CPU else max(usage.reserved, usage.peak),
     )
 
 
@@ -137,6 +140,23 @@ def listed_children(
         for rank, child in enumerate(sorted(measurement.children, key=lambda each: -each.peak))
         if rank < _CHILDREN or id(child) in judged
     ]
+
+
+def script_result(name: str, measurement: Measurement, verdicts: Sequence[Verdict]) -> TestResult:
+    """A script's one window, as the result of a test that has passed."""
+    listed, children = listed_children([measurement], verdicts), largest_children(measurement)
+    unseen = (each for process in measurement.processes for each in process.unmeasured)
+    return TestResult(
+        name,
+        "passed",
+        budget_results(verdicts, listed),
+        device_results(measurement, [*(verdict.device for verdict in verdicts), *children]),
+        window_results(listed, verdicts),
+        measurement.judged,
+        printable(str(measurement.doubt)) if measurement.doubt else None,
+        unmeasured=tuple(sorted({each.reason for each in unseen if not each.only})),
+        children=children,
+    )
 
 
 def budget_results(
@@ -170,6 +190,7 @@ def _budget(verdict: Verdict, window_index: int | None, of_block: bool) -> Budge
         advice=verdict.advice,
         leaked=tuple(map(_site, leaked)) if budget.kind in ("max_leak", "no_growth") else (),
         child=printable(str(measurement.child)) if measurement.child else None,
+        card=budget.card,
     )
 
 

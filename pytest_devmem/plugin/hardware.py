@@ -1,6 +1,5 @@
 """Chooses what a process runs on: the dry run, the emulator, or its share of the real GPUs."""
 
-import contextlib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, final
@@ -9,6 +8,7 @@ import pytest
 
 from pytest_devmem.errors import Unsupported, why_no_native_module
 from pytest_devmem.measure.driver import real_gpus
+from pytest_devmem.plugin.internals import uncaptured
 from pytest_devmem.plugin.options import Options
 
 _SLOT = "PYTEST_DEVMEM_SLOT"
@@ -68,8 +68,7 @@ def _simulate(config: pytest.Config, options: Options) -> bool:
 
 def _progress_writer(config: pytest.Config) -> Callable[[str], object]:
     """Writes past pytest's capture from any thread, to the stream that xdist's workers share."""
-    capture: Any = config.pluginmanager.get_plugin("capturemanager")
-    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+    with uncaptured(config):
         standard_error = os.dup(2)  # It stays open, as the emulator outlives the session.
     return lambda line: os.write(standard_error, os.fsencode(f"\ndevmem: {line}\n"))
 

@@ -14,7 +14,7 @@ from pytest_devmem.measure.explain import out_of_memory
 from pytest_devmem.measure.import_costs import uncharged
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.model.text import counted
-from pytest_devmem.plugin import internals, options, outcome
+from pytest_devmem.plugin import internals, outcome
 from pytest_devmem.plugin.markers import SetupError
 from pytest_devmem.plugin.results import Results
 from pytest_devmem.plugin.run import Attempt
@@ -59,7 +59,11 @@ class _FixtureWindows:
             return (yield)
         if fixturedef.scope == "function":
             attempt.open_setup()
-            return (yield)
+            try:
+                return (yield)
+            except Exception as error:
+                attempt.setup_failed(error)
+                raise
         checks = [*filter(None, (attempt.setup_check, attempt.fixtures_check))]
         for check in checks:
             check.pause(True)  # Only the first test to use a wider fixture would pay for it.
@@ -140,7 +144,7 @@ class Runner:
 
     def __init__(self, config: pytest.Config, results: Results) -> None:
         self._plugins, self._results = config.pluginmanager, results
-        self._suite = Suite(config.stash[options.KEY], results.baselines)
+        self._suite = Suite(config, results.baselines)
         self._listeners = config.hook.pytest_devmem_measured.get_hookimpls
         sites.set_root(str(config.rootpath))
         self._plugins.register(_BuiltIn(), "devmem-backends")

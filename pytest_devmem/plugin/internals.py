@@ -1,5 +1,6 @@
 """Every use of a private part of pytest. `check` tells whether this version still fits them."""
 
+import contextlib
 import inspect
 import operator
 import sys
@@ -131,3 +132,9 @@ def typed_setting(config: pytest.Config, name: str) -> object:
     """A setting as TOML gave it. pytest 9 refuses a number or boolean where text is declared."""
     raw: Any = getattr(config, "_inicfg", {}).get(name)
     return raw.value if hasattr(raw, "value") else config.getini(name)
+
+
+def uncaptured(config: pytest.Config) -> contextlib.AbstractContextManager[object]:
+    """Inside it, the standard streams are the terminal's."""
+    capture: Any = config.pluginmanager.get_plugin("capturemanager")
+    return capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()

@@ -24,6 +24,9 @@ HELP = {
     "include_setup=False): bound the number of allocations",
     "max_transfer": "max_transfer(limit, device=None, *, at_least=None, include_setup=False): "
     "bound the bytes copied between host and GPU",
+    "max_reserved": "max_reserved(limit, device=None, *, at_least=None, include_setup=False): "
+    "bound what the pools take from the card",
+    "fits": "fits(within): run the test, with all its fixtures, in a card's memory or in a size",
     "devmem_debug": "devmem_debug(*modes): run on the debug allocators, 'guard' and 'nan'",
     "devmem_trust_estimates": "devmem_trust_estimates(trust=True): in a dry run, go on past reads "
     "with zeros, and judge estimates as if they were real",
@@ -37,6 +40,8 @@ BUDGETS = {  # with their arguments
     "max_leak": ("limit", "device", "include_setup"),
     "max_allocations": ("limit", "device", "at_least", "include_setup"),
     "max_transfer": ("limit", "device", "at_least", "include_setup"),
+    "max_reserved": ("limit", "device", "at_least", "include_setup"),
+    "fits": ("limit",),
 }
 _MISPLACED = "_function_as_limit"
 
@@ -124,6 +129,11 @@ def _arguments(mark: pytest.Mark) -> dict[str, Any]:
     keywords = BUDGETS[mark.name]
     if name := mark.kwargs.get(_MISPLACED):
         raise TypeError(f"pytest would take this for decorating {name}: write limit={name}")
+    if mark.name == "fits":
+        given = [*mark.args, *mark.kwargs.values()]
+        if len(given) != 1 or mark.kwargs.keys() - {"within"} or callable(given[0]):
+            raise TypeError("it takes one argument: a card such as 'rtx-4090', a size, or None")
+        return {"limit": given[0], "include_setup": given[0] is not None}
     if len(mark.args) > 2:
         raise TypeError("only the limit and the device can be given by position")
     arguments = dict(zip(keywords, mark.args, strict=False))

@@ -11,7 +11,7 @@ import pytest
 from pytest_devmem.plugin.internals import typed_setting
 
 if TYPE_CHECKING:
-    from pytest_devmem.card.cards import Card
+    from pytest_devmem.model.cards import Card
     from pytest_devmem.model.tolerance import Tolerance
 
 DEBUG_MODES = ("guard", "nan")
@@ -155,7 +155,7 @@ OPTIONS = (
         "emulate", _boolean, None, "a dry run that computes values; the setting also takes auto"
     ),
     _Option("emulate_limit", _size, "SIZE", "leave out work on larger arrays and tensors"),
-    _Option("gpu", _lazy("card.cards", "find_card"), "CARD", "the card to simulate, such as l4"),
+    _Option("gpu", _lazy("model.cards", "find_card"), "CARD", "the card to simulate, such as l4"),
     _Option("gpu_memory", _memory, "SIZE", "the simulated card's memory"),
     _Option("gpus", _gpus, "N", "how many cards to simulate"),
     _Option("trust_estimates", _boolean, None, "judge a dry run as if it were real"),

@@ -2,7 +2,10 @@
 
 import ast
 import builtins
+import linecache
+import re
 import sys
+import traceback
 from collections.abc import Sequence
 
 import pytest
@@ -16,11 +19,12 @@ from pytest_devmem.errors import (
     Unmeasured,
     never_entered,
 )
-from pytest_devmem.judge import messages
+from pytest_devmem.judge import guesses, messages
 from pytest_devmem.judge.endings import Circumstances, Raised, ending
-from pytest_devmem.measure import runtime
+from pytest_devmem.measure import runtime, sites
 from pytest_devmem.measure.backend import Overwrite
 from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.window import guess_of
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.text import printable
 from pytest_devmem.plugin.internals import ABORTS, StoppedAtRead, skip_at_test
@@ -30,6 +34,13 @@ from pytest_devmem.plugin.run import Attempt
 _OTHER_NUMBERS = (
     "A card draws other random numbers than the emulator did at {}. "
     "If the test expects particular ones, it may pass there."
+)
+
+
+# What a test calls, or looks at, to learn how much memory something takes.
+_READS_A_SIZE = re.compile(
+    r"work_area|workspace|\.mem\.size|(used|total|free)_bytes|memsize|MemoryHook|mem_info|memGetInfo"
+    r"|mem_get_info|memory_(allocated|reserved|stats|info|snapshot)|\.(peak|reserved|total)\b"
 )
 
 
@@ -116,6 +127,26 @@ def _overwrites(attempt: Attempt) -> str:
     return "\n".join(dict.fromkeys(found))
 
 
+def _modelled_size(attempt: Attempt, error: BaseException) -> str | None:
+    """A note for a failed assertion that may have compared a size which a model chose.
+
+    Reading a size is no call that could be watched, so the source of the failing code is searched.
+    """
+    if not (guess := _native.guess_since(attempt.scope.first_serial)):
+        return None
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    files = {frame.f_code.co_filename for frame in frames} | {str(attempt.item.path)}
+    own = (name for name in files if name == str(attempt.item.path) or not sites.is_installed(name))
+    ours = sites.package_folder("pytest_devmem")
+    sources = ("".join(linecache.getlines(name)) for name in own if not name.startswith(ours))
+    if not any(map(_READS_A_SIZE.search, sources)):
+        return None
+    return (
+        f"With no card, a model chose {guesses.describe([guess_of(guess)])}. "
+        "If the assertion compares sizes of memory, it may hold on a card."
+    )
+
+
 def of_call(attempt: Attempt, own: BaseException | None) -> BaseException | None:
     """What the call phase raises, given that the test raised `own`."""
     __tracebackhide__ = True
@@ -136,6 +167,8 @@ def of_call(attempt: Attempt, own: BaseException | None) -> BaseException | None
     drawn_at = scope.computed.random
     if drawn_at and outcome is own and _classify(own) in (Raised.ASSERTION, Raised.ERROR):
         item.add_report_section("call", "devmem", printable(_OTHER_NUMBERS.format(drawn_at)))
+    if own is not None and outcome is own and _classify(own) is Raised.ASSERTION:
+        attempt.diagnose(_modelled_size(attempt, own))
     if damage := _overwrites(attempt):
         if outcome is None or isinstance(outcome, pytest.skip.Exception):
             return AssertionError(damage)

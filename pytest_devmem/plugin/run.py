@@ -13,11 +13,12 @@ from pytest_devmem.api.check import Check
 from pytest_devmem.errors import FileRefused, is_out_of_memory
 from pytest_devmem.judge.budgets import applying
 from pytest_devmem.judge.endings import Circumstances
-from pytest_devmem.measure import runtime, scope, sites, steady, stops
+from pytest_devmem.measure import room, runtime, scope, sites, steady, stops
 from pytest_devmem.measure.backend import Settings
 from pytest_devmem.measure.explain import out_of_memory
+from pytest_devmem.measure.explain.leaks import release_frames
 from pytest_devmem.measure.explain.out_of_memory import Refusal
-from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.registry import gpus_ever_used, registry
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.devices import CPU
@@ -76,6 +77,7 @@ class Attempt:
     _release_collector: Callable[[], None] | None = None
     _marks_seen = 0
     _refusal: Refusal | None = None  # the last one
+    _failure: BaseException | None = None
     _first_doubt: Stop | None = None
     _before_doubt: Measurement | None = None  # the call phase's figures at that moment
     _call: Measurement | None = None
@@ -101,6 +103,9 @@ class Attempt:
     def end(self) -> None:
         """Undoes what the attempt has set up, however far it came."""
         self.abandon()
+        if self._failure is not None:  # A plugin may keep it, and its arrays would fill the card.
+            release_frames(self._failure)
+            self._failure = None
         for drop_new_arrays in reversed(self._cache_marks or ()):
             drop_new_arrays()
         if self._guarded:
@@ -166,6 +171,9 @@ class Attempt:
             self._suite.garbage.sweep()
         if self._options.declares_for_all or self._uses_fixture or markers.has_marker(self.item):
             self._declare()
+        if self.measured and registry.may_see_gpus:
+            # A fixture's array could otherwise pin a large segment that an earlier test has cached.
+            registry.empty_pools()
 
     def after_setup(self) -> None:
         """Reads the markers that fixtures have added, and calls the callable limits."""
@@ -202,7 +210,7 @@ class Attempt:
             raise SetupError(str(error)) from None
         for declaration in self.declared:
             if not declaration.budget.opts_out:
-                self._suite.policy.require(declaration.budget.device)
+                self._suite.policy.require(declaration.budget.device, [declaration.budget])
         self._choose_allocator()
 
     def _choose_allocator(self) -> None:
@@ -234,6 +242,8 @@ class Attempt:
             if steady.forget_last_failure():
                 gc.collect()
             registry.settle()
+        if registry.may_see_gpus:
+            registry.empty_pools()
 
     def _mark_caches(self) -> None:
         """What the libraries cache from now on is dropped when the attempt ends."""
@@ -271,12 +281,12 @@ class Attempt:
             )
             self._begin_guard(self.fixtures_check)
 
-    def close_setup(self, *, raised: bool = False) -> None:
+    def close_setup(self, own: BaseException | None = None) -> None:
         """Judges the budgets that include the setup, save those whose limit was never called."""
         if check := self.setup_check:
             self.declared = [each for each in self.declared if not each.pending]
             check.budgets, self.setup_check = self._budgets(of_setup=True), None
-            self.verdicts += check.close(raised=raised)
+            self.verdicts += check.close(raised=own is not None, error=own)
             self.scope.windows.append(check.measurement)
 
     def open_call(self, *, has_listeners: bool) -> None:
@@ -310,7 +320,7 @@ class Attempt:
 
     def note_refusal(self, request: _native.GuessRow, library: str) -> None:
         """Keeps what was live as an allocator refused a request, in case the test fails of it."""
-        if self.call_check:
+        if self.call_check or self.setup_check:
             self._refusal = out_of_memory.describe(request, library)
 
     def _note_doubt(self, doubt: Doubt) -> None:
@@ -322,25 +332,39 @@ class Attempt:
 
     def close_call(self, own: BaseException | None) -> Measurement | None:
         """Ends the call phase, in which the test raised `own`. None if it was not measured."""
+        self._failure = own if isinstance(own, Exception) and gpus_ever_used() else None
         if (check := self.call_check) is None:
             return None
         self.call_check = None
         histories = out_of_memory.histories(check.window) if is_out_of_memory(own) else None
         compare = functools.partial(self._compare, own)
-        self.verdicts += check.close(compare, raised=own is not None)
-        self.close_setup(raised=own is not None)
+        self.verdicts += check.close(compare, raised=own is not None, error=own)
+        self.close_setup(own)
         self._end_guard()
         self._call = call = check.measurement
         if own is not None and histories is not None:
-            note = out_of_memory.note(own, self._refusal, call, histories)
-            self._extras["diagnosis"] = note
-            self.item.add_report_section("call", "devmem", note)
+            self.diagnose(out_of_memory.note(own, self._refusal, call, histories))
         if self._free_before:
             free, before = registry.free_outside_pools(), self._free_before
             self._extras["outside"] = {d: max(0, before[d] - free[d]) for d in before if d in free}
         if check.profile:
             self._keep(check.profile, call)
         return call
+
+    def diagnose(self, note: str | None, phase: str = "call") -> None:
+        """Adds an explanation, if there is one, to the test's own failure."""
+        if note:
+            self._extras["diagnosis"] = note
+            self.item.add_report_section(phase, "devmem", note)
+
+    def setup_failed(self, error: BaseException) -> None:
+        """A fixture that runs out of the memory of a `fits` has broken that budget."""
+        if (check := self.setup_check) and room.ran_out(error):
+            histories = out_of_memory.histories(check.window)
+            self.close_setup(error)
+            self.verdicts = [verdict for verdict in self.verdicts if verdict.outcome != "held"]
+            note = out_of_memory.note(error, self._refusal, check.measurement, histories)
+            self.diagnose(note, "setup")
 
     def _compare(self, own: BaseException | None, call: Measurement) -> list[Verdict]:
         """Works out the figures that a baseline keeps, and compares them."""

@@ -72,7 +72,7 @@ class CollectionReads:
         collector.stash[_COMPUTED] = collecting.computed._replace(blocks=collecting.own_blocks())
         if (read := collecting.computed.free_memory) and Path(read.file) != collector.path:
             # A module is imported once, so later test modules may share a size that it keeps.
-            self._outside.add_computed(Computed(free_memory=read))
+            self._outside.add_computed(collecting.computed.of_free_memory())
         doubt = collecting.doubt
         if isinstance(collector, pytest.Module) and report.passed:
             # Another module may have imported this one first.

@@ -1,6 +1,7 @@
 """What an attempt at a test needs of the whole run, and of its test's code."""
 
 import inspect
+import os
 import threading
 import weakref
 from types import CodeType
@@ -13,9 +14,9 @@ from pytest_devmem.measure import sites, steady
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.model.devices import AbsentDevice
 from pytest_devmem.model.locations import Location
-from pytest_devmem.plugin.internals import skip_at_test
+from pytest_devmem.plugin.internals import skip_at_test, uncaptured
 from pytest_devmem.plugin.markers import SetupError
-from pytest_devmem.plugin.options import Options
+from pytest_devmem.plugin.options import KEY
 
 if TYPE_CHECKING:
     from pytest_devmem.plugin.baselines import Baselines
@@ -25,9 +26,10 @@ if TYPE_CHECKING:
 class Suite:
     """What all attempts of one pytest run share."""
 
-    def __init__(self, options: Options, baselines: "Baselines | None") -> None:
-        self.options, self.baselines = options, baselines
-        self.policy = Policy(options.device, options.advise, True, self._absent)
+    def __init__(self, config: pytest.Config, baselines: "Baselines | None") -> None:
+        self._config, self.baselines = config, baselines
+        self.options = options = config.stash[KEY]
+        self.policy = Policy(options.device, options.advise, True, self._absent, self._progress)
         self.garbage, self.function_caches = steady.Garbage(), steady.FunctionCaches()
         # Whether each test is measured in the way that makes its baseline entry repeatable.
         self.steadies = bool(baselines and baselines.steadies)
@@ -39,6 +41,10 @@ class Suite:
         if self.options.require_gpu:
             raise SetupError(f"--devmem-require-gpu: {error}")
         raise skip_at_test(str(error))
+
+    def _progress(self, line: str) -> None:
+        with uncaptured(self._config):
+            os.write(2, os.fsencode(f"\ndevmem: {line}"))
 
     def default_device(self) -> str | None:
         """The suite's device. A test with no budget runs on, even if that is absent."""

@@ -20,12 +20,13 @@ from typing import TYPE_CHECKING, final
 
 from pytest_devmem import _native
 from pytest_devmem.backends import ensure_tracking
+from pytest_devmem.backends.torch import steps
 from pytest_devmem.errors import Undecided
 from pytest_devmem.measure import op_hooks, runtime, scope, sites
 from pytest_devmem.measure.imports import before_import, is_loaded, when_imported
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.measure.window import Window
-from pytest_devmem.model.caveats import Child, Computed, Doubt, Unseen
+from pytest_devmem.model.caveats import Child, Doubt, Unseen
 from pytest_devmem.model.devices import CPU, EACH_GPU
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import Leak, Measurement
@@ -63,7 +64,9 @@ def start(variable: str) -> None:
     if state.script:
         from pytest_devmem.card.user_files import Protection
 
-        Protection(state.script, _refuse_change, Path(folder.path, exchange.FILES_MADE))
+        Protection(state.script.file, _refuse_change, Path(folder.path, exchange.FILES_MADE))
+        if state.script.steps:
+            steps.Counter(state.script.steps)
     _follow(folder, calls.describe(sys.orig_argv), int(ticket))
 
 
@@ -83,12 +86,11 @@ def _simulate(parents: runtime.Runtime) -> None:
     """Starts the parent's simulation, unless this process has started one of its own."""
     if runtime.current().simulated or not (cards := parents.cards):
         return
-    from pytest_devmem.card.cards import CARDS
     from pytest_devmem.card.start import start_dry_run
+    from pytest_devmem.model.cards import find_card
 
     runtime.inherited = cards
-    model = next(each for each in CARDS.values() if each.name == cards.name)
-    card = model if cards.capacity else None
+    card = find_card(cards.name) if cards.capacity else None
     if parents.emulated:
         from pytest_devmem.compute.start import start_emulation
 
@@ -135,9 +137,7 @@ class _Mirror:
     def close(self, *, leaks: bool) -> Measurement:
         if leaks:
             self._let_results_go()
-        self._children.close(leaks=leaks)
-        own = self.window.close(leaks=leaks)
-        return dataclasses.replace(own, children=self._children.measurements(own))
+        return parent.close_both(self.window, self._children, leaks=leaks)
 
     def _let_results_go(self) -> None:
         """A pool's worker sends its result before it drops it, and that is no leak."""
@@ -241,8 +241,10 @@ class _Follower:
             if number not in self._mirrors:
                 if self._signals:  # Its farewell has no figures for this window.
                     self._folder.remove("farewell", self._key)
-                for backend in registry.active if before and not self._mirrors else ():
-                    backend.clear_caches()
+                if before and not self._mirrors:
+                    for backend in registry.active:
+                        backend.clear_caches()
+                    registry.empty_pools()
                 self._mirrors[number] = _Mirror(wanted, self._owner)
             self._mirrors[number].catch_up(wanted)
 
@@ -252,7 +254,7 @@ class _Follower:
             self._files.undo()
         own.earlier_zeros = own.earlier_zeros or own.given_zeros
         own.doubt, own.given_zeros, own.large_work = None, None, 0
-        own.computed = Computed(free_memory=own.computed.free_memory)
+        own.computed = own.computed.of_free_memory()
         own.reads.clear()
         _native.set_in_doubt(own.computed.free_memory is not None)
 

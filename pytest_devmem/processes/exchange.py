@@ -30,6 +30,13 @@ class OpenWindow(NamedTuple):
     paused: bool = False
 
 
+class Script(NamedTuple):
+    """The script that `run` or `fit` is sizing."""
+
+    file: str
+    steps: int | None
+
+
 class State(NamedTuple):
     """All that a child needs to know of its parent."""
 
@@ -39,7 +46,7 @@ class State(NamedTuple):
     root: str
     op_hooks: bool
     backends: tuple[str, ...]  # the modules that it has a backend for
-    script: str | None  # the one that `run` or `fit` is sizing
+    script: Script | None
     to_wake: int  # its process id, if it handles `WAKE`
     scope: int  # It changes with each test.
     in_test: bool

@@ -16,12 +16,13 @@ from typing import final
 
 from pytest_devmem.measure import op_hooks, runtime, scope, sites
 from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.window import Window
 from pytest_devmem.model.caveats import Child, Unseen
 from pytest_devmem.model.devices import CPU, EACH_GPU
 from pytest_devmem.model.measurement import IDLE, Leak, Measurement, Usage
 from pytest_devmem.processes import calls, crashes, exchange
 from pytest_devmem.processes.calls import family
-from pytest_devmem.processes.exchange import Folder, OpenWindow, State
+from pytest_devmem.processes.exchange import Folder, OpenWindow, Script, State
 
 _SECONDS_TO_ARRIVE, _SECONDS_TO_ANSWER, _SECONDS_IF_DEAF = 10.0, 60.0, 0.2
 _IDLE_SECONDS = 0.001  # of CPU time
@@ -46,7 +47,7 @@ class _Children:
     """All that one process knows of its children. Its lock guards it."""
 
     folder: Folder | None = None
-    script: str | None = None
+    script: Script | None = None
     to_wake = users = 0
 
     def __init__(self) -> None:
@@ -225,9 +226,9 @@ def wake_at_reads() -> None:
     _own().to_wake = os.getpid()
 
 
-def protect_files_for(script: str) -> Path:
-    """Has the children protect the user's files too. Gives the log for `Protection`."""
-    _own().script = script
+def size_script(file: str, steps: int | None) -> Path:
+    """Has the children protect the user's files, and count steps. Gives `Protection` its log."""
+    _own().script = Script(file, steps)
     return Path(_own().folder_for_child().path, exchange.FILES_MADE)
 
 
@@ -309,3 +310,16 @@ class Watch:
 def _unseen(who: Child, why: str) -> tuple[Unseen, ...]:
     reason = f"a Python child ({who.name}) was not measured, as {why}"
     return Unseen(CPU, reason), Unseen(EACH_GPU, reason)
+
+
+def close_both(
+    window: Window, children: Watch | None, device: str | None = None, *, leaks: bool
+) -> Measurement:
+    """Closes a window here and in the children, and gives it with their measurements."""
+    try:
+        if children:  # They come first, since a child's read counts for this process too.
+            children.close(leaks=leaks)
+    finally:
+        own = window.close(device, leaks=leaks)
+    found = children.measurements(own) if children else ()
+    return dataclasses.replace(own, children=found) if found else own

@@ -51,7 +51,7 @@ def usage_of(test: TestResult, budget: BudgetResult) -> DeviceResult | None:
 
 def blamed(test: TestResult, budget: BudgetResult) -> tuple[SiteResult, ...]:
     """The lines that make up the budget's figure, for the kinds of budget that have such lines."""
-    if budget.kind in ("max_peak", "scaling") and not budget.op:
+    if budget.kind in ("max_peak", "scaling", "max_reserved", "fits") and not budget.op:
         usage = usage_of(test, budget)
         return usage.sites if usage else ()
     return budget.leaked
@@ -59,7 +59,9 @@ def blamed(test: TestResult, budget: BudgetResult) -> tuple[SiteResult, ...]:
 
 def name(test: TestResult, budget: BudgetResult) -> str:
     """Such as "max_peak (matmul) (load)": the kind, then any op and any window."""
-    parts = (budget.op, window_label(test, budget))
+    # The marker `fits` always includes the setup, so that is no news.
+    window = budget.window if budget.kind == "fits" else window_label(test, budget)
+    parts = (budget.op or budget.card, window)
     return budget.kind + "".join(f" ({part})" for part in parts if part)
 
 
@@ -103,6 +105,13 @@ def excess(budget: BudgetResult) -> str:
     hedge = "at least " if judged_range(budget) else ""
     side = "over" if value > bound else "under at_least"
     return f"{side} by {hedge}{amount(budget, abs(value - bound))}"
+
+
+def headroom(budget: BudgetResult) -> str:
+    """What a `fits` that held has left, such as "2.00 GiB of headroom". "" for any other budget."""
+    if (budget.kind, budget.status) != ("fits", "held"):
+        return ""
+    return f"{format_size((budget.limit or 0) - budget.value)} of headroom"
 
 
 def exactly(budget: BudgetResult) -> str:

@@ -16,6 +16,8 @@ def properties(result: TestResult) -> Iterator[tuple[str, object]]:
             yield f"{PREFIX}{device}.peak", usage.peak
             yield f"{PREFIX}{device}.retained", usage.retained
             yield f"{PREFIX}{device}.allocations", usage.allocations
+            if usage.reserved is not None:
+                yield f"{PREFIX}{device}.reserved", usage.reserved
         yield f"{PREFIX}{device}.basis", usage.basis
     for budget in result.budgets:
         name = f"{PREFIX}{budget.device}.{budget.kind}"
@@ -25,6 +27,7 @@ def properties(result: TestResult) -> Iterator[tuple[str, object]]:
             "value": None if budget.unmeasured else budget.value,
             "at_least": budget.at_least,
             "op": budget.op,
+            "card": budget.card,
             "window": budgets.window_label(result, budget),
             "because": budget.because,
             "unmeasured": budget.unmeasured,

@@ -65,6 +65,12 @@ def _budgets(tests: Sequence[TestResult]) -> Iterator[str]:
     ]
     heads = "Verdict|Test|Budget|>Figure|>Limit|Excess|Where"
     yield from _table("Budgets that did not hold", heads, rows)
+    fitting = [(b, test) for test in tests for b in test.budgets if budgets.headroom(b)]
+    rows = [
+        [test.nodeid, b.device, budgets.name(test, b), budgets.against(b), budgets.headroom(b)]
+        for b, test in sorted(fitting, key=lambda each: -each[0].share)
+    ]
+    yield from _table("What fits", "Test|Device|Budget|>In use|>Left", rows)
 
 
 def _baseline(report: Report) -> Iterator[str]:
@@ -91,10 +97,17 @@ def _largest(tests: Sequence[TestResult]) -> Iterator[str]:
     ]
     peaks = heapq.nlargest(_LARGEST, peaks, key=lambda row: row[0].peak)
     rows = [
-        [test.nodeid, device, format_size(usage.peak), usage.basis, _top_site(usage.sites)]
+        [
+            test.nodeid,
+            device,
+            format_size(usage.peak),
+            "-" if usage.reserved is None else format_size(usage.reserved),
+            usage.basis,
+            _top_site(usage.sites),
+        ]
         for usage, test, device in peaks
     ]
-    yield from _table("Largest peaks", "Test|Device|>Peak|Basis|Top site", rows)
+    yield from _table("Largest peaks", "Test|Device|>Peak|>Reserved|Basis|Top site", rows)
     parts = [name for name in composition.PARTS if any(name in u.composition for u, _, _ in peaks)]
     rows = [
         [test.nodeid, device, *(format_size(usage.composition.get(name, 0)) for name in parts)]

@@ -15,7 +15,7 @@ from pytest_devmem.model.text import counted, printable, width
 from pytest_devmem.reports import budgets, top_ops
 
 _ROWS, _TOP, _PER_TEST = 25, 5, 2
-_HEADS = ("peak", "budget", "used", "retained", "allocs")
+_HEADS = ("peak", "reserved", "budget", "used", "retained", "allocs")
 
 
 def _tail(text: str, columns: int) -> str:
@@ -52,13 +52,14 @@ def _row(
         used = f"{budget.share:.0%}{mark}" if budget.share < 10 else f">9x{mark}"
     figures = [
         ("~" if usage.basis == "estimated" else "") + format_size(usage.peak),
+        "-" if usage.reserved is None else format_size(usage.reserved),
         format_size(budget.limit or 0) if budget else "-",
         used,
         format_size(usage.retained),
         _count(usage.allocations),
     ]
     if usage.basis == "unmeasured":
-        figures = ["unmeasured", figures[1], "-", "-", "-"]
+        figures = ["unmeasured", "-", figures[2], "-", "-", "-"]
     place = os.path.basename(usage.sites[0].place) if usage.sites else "-"
     return _Row(printable(name), figures, place, notes)
 
@@ -103,18 +104,23 @@ def _wrapped(note: str, columns: int) -> list[str]:
 
 
 def _verdict(result: TestResult, budget: BudgetResult) -> str:
-    parts = (budgets.against(budget), budget.status, budgets.excess(budget))
+    parts = (
+        budgets.against(budget),
+        budget.status,
+        budgets.excess(budget),
+        budgets.headroom(budget),
+    )
     return f"{budgets.name(result, budget)}: {', '.join(filter(None, parts))}"
 
 
 def _broken(
     result: TestResult, device: str, in_rows: Sequence[BudgetResult | None], columns: int
 ) -> Iterator[str]:
-    """The budgets that did not hold, where the table's columns do not show that."""
+    """The budgets that did not hold, or have headroom, where no column shows that."""
     broken = [
         budget
         for budget in sorted(budgets.declared(result), key=budgets.severity)
-        if budget.device == device and budget.status != "held"
+        if budget.device == device and (budget.status != "held" or budgets.headroom(budget))
         if budget not in in_rows or budget.at_least
     ]
     for budget in broken[:_PER_TEST]:
@@ -148,6 +154,8 @@ def _details(result: TestResult, device: str) -> Iterator[str]:
 def _table(rows: list[_Row], device: str, columns: int, verbose: bool) -> Iterator[str]:
     head = _Row(f"{device} test", _HEADS, "top site")
     rows = [head, *rows]
+    if all(row.figures[1] == "-" for row in rows[1:]):  # The host has no pool.
+        rows = [row._replace(figures=[row.figures[0], *row.figures[2:]]) for row in rows]
     widths = [max(map(len, column)) for column in zip(*(row.figures for row in rows), strict=True)]
     room = columns - sum(widths) - len(widths) - 2
     longest = max(width(row.name) for row in rows)

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from pytest_devmem import NotSimulated, Undecided
-from pytest_devmem.card.cards import CARDS
 from pytest_devmem.card.workspaces import models
 from pytest_devmem.errors import EndlessRead
 from pytest_devmem.measure.registry import registry
+from pytest_devmem.model.cards import CARDS
 
 MiB, GiB = 2**20, 2**30
 ROOT = Path(__file__).parents[2]
@@ -67,9 +67,10 @@ def test_runs_with_a_bounded_peak(measure, code):
 
 
 @pytest.mark.parametrize("call", ["solve(x, x)", "svd(x)", "qr(x)", "eigh(x)", "cholesky(x)"])
-def test_a_solver_has_a_sane_estimate_and_no_high_bound(measure, call):
+def test_a_solver_has_a_sane_estimate_and_a_high_bound(measure, call):
     m = measure(f"cp.linalg.{call}")
-    assert (m.basis, m.peak_high, m.doubt) == ("estimated", None, None)
+    assert (m.basis, m.doubt) == ("estimated", None)
+    assert m.peak < m.peak_high < 20 * MiB
     assert 256 * 256 * 4 <= m.peak_low < m.peak < 10 * 256 * 256 * 4 + 3 * MiB  # QR's least
 
 
@@ -370,7 +371,7 @@ def test_every_model_lies_within_its_own_bounds(card, items):
 
 def test_largest_fit(cp, dm):
     found = dm.largest_fit(lambda n: cp.ones((n, n), "f4") * 2, within="40 GiB", high=10**6)
-    assert found == math.isqrt(40 * GiB // 8)
+    assert found == pytest.approx(math.isqrt(39 * GiB // 8), abs=50)  # beside other tests' arrays
     assert dm.largest_fit(lambda n: np.empty(n), within=8000, device="cpu") == 1000
     assert dm.largest_fit(lambda n: cp.empty(n), within="1 GiB", high=77) == 77
     with pytest.raises(ValueError, match="even n=1 does not fit"):

@@ -115,11 +115,11 @@ def test_an_estimate_is_judged_by_its_bounds(run):
             cp.fft.fft(cp.ones(2**15, "c8"))
 
         def test_skipped_undecided_block(devmem):  # says: workspace of cuSOLVER gesvd
-            with devmem.max_peak("1 GiB"):
+            with devmem.max_peak("1 MiB"):
                 cp.linalg.svd(cp.ones((9, 9)))
 
         def test_skipped_largest_fit(devmem):  # says: cannot tell whether n=1 fits
-            devmem.largest_fit(lambda n: cp.linalg.svd(cp.ones((n, n))), "1 GiB")
+            devmem.largest_fit(lambda n: cp.linalg.eigvals(cp.ones((n + 1, n + 1))), "1 GiB")
     """,
         cupy=True,
     )

@@ -52,7 +52,7 @@ ON_A_SMALL_CARD = """
         sort(480)
 
     def test_passed_a_search_is_not_left_in_doubt(devmem):
-        fit = devmem.largest_fit(sort, "2 GiB", low=256)
+        fit = devmem.largest_fit(sort, "1 GiB", low=256)
         assert int(1024 / 2.5) == fit < fit.likely <= 1024 / 2.0625  # less, if the pool splits
 
     def test_passed_a_certain_error_is_expected():
@@ -71,9 +71,18 @@ ON_A_SMALL_CARD = """
     def test_failed_a_breach_comes_first():  # says: exceeds max_peak
         sort(504)
 
+    def test_failed_on_a_modelled_size():  # says: assert
+        sort(1)
+        assert cp.get_default_memory_pool().total_bytes() == 0
+
+    @pytest.mark.max_peak("16 MiB")
+    def test_passed_a_capacity_of_the_users_has_no_range():
+        cp.empty(cp.cuda.Device().mem_info[0] // 64, "u1")
+"""
+SIZED_IN_A_FIXTURE = """
     @pytest.fixture(scope="module")
     def chunk():
-        return cp.cuda.Device().mem_info[0] // 64
+        return cp.cuda.Device().mem_info[0] // 100
 
     @pytest.mark.parametrize("turn", range(2))
     @pytest.mark.max_peak("1 GiB")
@@ -89,7 +98,7 @@ ON_A_SMALL_CARD = """
 """
 SIZED_ON_IMPORT = """
     import cupy, pytest
-    CHUNK = cupy.cuda.runtime.memGetInfo()[0] // 64
+    CHUNK = cupy.cuda.runtime.memGetInfo()[0] // 100
 
     @pytest.mark.max_peak("1 GiB")
     def test_skipped_sized_on_import():  # says: the free memory read at test_early.py:2
@@ -97,8 +106,12 @@ SIZED_ON_IMPORT = """
 """
 
 
-def test_outcomes_on_a_small_card_and_their_reports(run, pytester):
+def test_a_size_from_the_free_memory_keeps_its_range_in_later_tests(run, pytester):
     pytester.makepyfile(test_early=SIZED_ON_IMPORT)
+    run(SIZED_IN_A_FIXTURE, cupy=True).assert_named_outcomes()
+
+
+def test_outcomes_on_a_small_card_and_their_reports(run, pytester):
     reports = ["--devmem-json=report.json", "--devmem-html=r.html", "--devmem-markdown=r.md"]
     result = run(
         ON_A_SMALL_CARD, "--devmem-gpu-memory=1GiB", "--devmem-report", *reports, cupy=True
@@ -107,7 +120,9 @@ def test_outcomes_on_a_small_card_and_their_reports(run, pytester):
     full = result.messages["test_skipped_full_only_by_the_estimate"]
     assert "an estimate ran out of memory; whether a card would is undecided" in full
     assert "test_it.py:7 (about 536 MiB, from 504 MiB to 756 MiB)" in full
-    assert "free memory read at test_early.py:2" in result.messages["test_skipped_sized_on_import"]
+    note = result.report()["test_failed_on_a_modelled_size"]["diagnosis"]
+    assert note.startswith("With no card, a model chose the workspace of Thrust sort at")
+    assert note in result.out
 
     name = "test_skipped_the_high_bound_would_not_fit"
     because = result.report()[name]["budgets"][0]["because"]
@@ -146,7 +161,7 @@ def test_only_a_workspace_at_the_peak_is_named(cp, dm):
 
 def test_a_workspace_without_a_bound_is_named_wherever_it_is(cp, dm):
     with pytest.raises(Undecided, match=r"of cuSOLVER.* to no known bound"), dm.max_peak("1 TiB"):
-        cp.linalg.svd(cp.ones((9, 9)))[1].repeat(MiB)
+        cp.linalg.eigvals(cp.ones((9, 9))).repeat(MiB)
 
 
 @pytest.mark.parametrize("kind", ["max_allocations", "max_transfer"])
@@ -178,18 +193,20 @@ def test_a_structure_that_decides_an_error_is_read(cp, dm):
     assert "values were read" in m.doubt.cause
 
 
-def test_a_size_from_the_free_memory_has_no_bounds(cp, dm):
+def test_a_size_from_the_free_memory_has_the_contexts_range(cp, dm):
     with dm.measure() as m:
         before = cp.empty(MiB, "u1")
         free, _ = cp.cuda.Device().mem_info
         cp.empty(1 + free // 2**20, "u1")
-    assert (m.basis, m.peak_low, m.peak_high, m.doubt) == ("estimated", before.size, None, None)
+    assert (m.basis, m.peak_low, m.doubt) == ("estimated", before.size, None)
+    assert 300 * MiB < m.peak_high - m.peak < 600 * MiB
 
 
 @pytest.mark.parametrize("kind", ["max_peak", "max_leak", "max_allocations", "max_transfer"])
 @pytest.mark.parametrize("limit", [0, 10**15])
-def test_no_budget_on_such_a_size_is_decided(cp, dm, kind, limit):
-    size = cp.cuda.runtime.memGetInfo()[0] // 2**30 + 1
+def test_no_budget_is_decided_after_a_branch_inside_that_range(cp, dm, kind, limit):
+    free = cp.cuda.runtime.memGetInfo()[0]
+    size = 1 if free > int(free) - MiB else 2
     with pytest.raises(Undecided, match="the free memory read at"), getattr(dm, kind)(limit):
         kept = cp.asarray([0] * size)
     del kept
@@ -219,7 +236,7 @@ def test_largest_fit_tells_the_likely_answer(cp, dm):
 
 def test_without_a_high_bound_there_is_still_a_likely_answer(cp, dm):
     def work(n):
-        cp.linalg.svd(cp.ones((9, 9)))
+        cp.linalg.eigvals(cp.ones((9, 9)))
         cp.empty(n * MiB, "u1")
 
     with pytest.raises(Undecided, match="likely answer is n=100") as caught:

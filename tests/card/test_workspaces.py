@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from pytest_devmem import NotSimulated
-from pytest_devmem.card.cards import CARDS
 from pytest_devmem.card.workspaces import cufft, cusolver, cusolver_queries, models
 from pytest_devmem.card.workspaces.cusolver import Problem
 from pytest_devmem.card.workspaces.fingerprint import fingerprint
 from pytest_devmem.measure.registry import registry
+from pytest_devmem.model.cards import CARDS
 
 MiB = 2**20
 PRIME = 100_000_007
@@ -155,6 +155,7 @@ SOLVER_ANSWERS = [
 @pytest.mark.parametrize(("routine", "problem", "items"), SOLVER_ANSWERS)
 def test_cusolvers_own_answers(routine, problem, items):
     assert cusolver.ITEMS[routine](problem) == pytest.approx(items, rel=0.1)
+    assert cusolver.workspace(routine, problem).high > items * cusolver.ITEM_SIZES[problem.letter]
 
 
 # Arguments in the order of cuSOLVER's manual. P is a pointer, small enough to pass for a side.
@@ -200,7 +201,10 @@ def test_a_query_is_read_by_its_signature(cp, dm, name, arguments, routine, prob
     with dm.measure(device="GPU:0") as m:
         assert getattr(wrappers, f"{name}_bufferSize")(P, *arguments) == expected
         cp.empty(size, "u1")
-    assert (m.peak_low, m.peak_high) == (0, None)
+    assert (m.peak_low, m.peak_high) == (
+        0,
+        pytest.approx(cusolver.workspace(routine, problem).high, abs=2048),
+    )
 
 
 def test_every_query_of_cupys_has_a_model(cp):
@@ -275,3 +279,16 @@ def test_a_changed_model_changes_the_fingerprint(monkeypatch):
     seen.append(fingerprint())
     assert seen[1] == seen[2]
     assert len(set(seen)) == len(seen) - 1
+
+
+def test_a_sparse_workspace_is_bounded_by_its_operands(cp, workspace_of):
+    """cuSPARSE 12.6 asks for 200,079,104 B to sort these indices."""
+    from cupyx import cusparse
+    from cupyx.scipy import sparse
+
+    rows, entries = 10**6, 10**7
+    matrix = sparse.csr_matrix((rows, rows), dtype="f4")
+    matrix.data, matrix.indices = cp.empty(entries, "f4"), cp.empty(entries, "i4")
+    unrelated = cp.empty(2**36, "u1")
+    assert 200_079_104 < workspace_of(cusparse.csrsort, matrix)[2] < 10**9 < unrelated.size
+    assert workspace_of(cusparse.spmv, matrix, cp.empty(rows, "f4"))[2] < 10**9

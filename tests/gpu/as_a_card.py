@@ -8,9 +8,9 @@ claim to be measured, so they are good for nothing but tests.
 from sticky import StickyErrors
 
 from pytest_devmem import _native
-from pytest_devmem.card.cards import CARDS
 from pytest_devmem.compute.start import start_emulation
 from pytest_devmem.measure import runtime
+from pytest_devmem.model.cards import CARDS
 
 MILLISECONDS = {"launchKernel": 1, "malloc": 64, "moduleLoadData": 4096}
 

@@ -1,6 +1,7 @@
 """The terminal table, JSON, Markdown and the command line."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -151,7 +152,8 @@ def test_run_and_fit(tmp_path):
     assert "GPU:0 peak 32.0 GiB (34,359,738,368 B, traced)" in done.stdout, done.stderr
     assert "script.py:2" in done.stdout
     done = cli("fit", "--dry-run", "script.py:square", "--within=4GiB", cwd=tmp_path)
-    assert done.stdout == "32768\n", done.stderr
+    # An H100's context may take 1 GiB, and a pool hands out blocks of 512 B.
+    assert done.stdout == f"{math.isqrt(3 * 2**30 // 4)}\n", done.stderr
 
 
 def test_the_examples(run):

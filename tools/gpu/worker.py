@@ -20,7 +20,6 @@ from gpu.parts import PARTS, Part
 from gpu.sticky import StickyErrors
 from gpu.supervisor import STARTING, Job
 from pytest_devmem.api.facade import Devmem
-from pytest_devmem.card.cards import CARDS, Card
 from pytest_devmem.card.start import start_dry_run
 from pytest_devmem.compute.start import start_emulation
 from pytest_devmem.errors import EndlessRead
@@ -28,6 +27,7 @@ from pytest_devmem.measure import runtime, scope
 from pytest_devmem.measure.backend import Settings
 from pytest_devmem.measure.imports import installed_version
 from pytest_devmem.measure.registry import registry
+from pytest_devmem.model.cards import CARDS, Card
 
 _GPU = "GPU:0"
 

@@ -14,7 +14,7 @@
 namespace devmem {
 namespace {
 
-RowType allocation_row;
+RowType allocation_row, record_row;
 
 nb::object to_row(const Card::Allocation& found) {
   return allocation_row(found.start, found.size, found.device, static_cast<int>(found.kind));
@@ -114,10 +114,29 @@ void bind_card(nb::module_& m) {
   nb::class_<LaunchLimits>(m, "LaunchLimits", nb::is_final())
       .def(nb::init<Dims, Dims, uint32_t, uint32_t, uint32_t>(), "grid"_a, "block"_a, "threads"_a,
            "shared_bytes"_a, "shared_bytes_on_request"_a);
+  using Room = Occupancy::Room;
+  nb::class_<Room>(m, "Room", nb::is_final())
+      .def(nb::init<uint64_t, Bounds>(), "bytes"_a, "context"_a)
+      .def_ro("bytes", &Room::bytes)
+      .def_ro("context", &Room::context);
+  record_row.define(m, "RecordRow", "fullest refused refused_pid");
+  nb::class_<Occupancy>(m, "Occupancy", nb::is_final())
+      .def_prop_ro("path", &Occupancy::path)
+      .def_prop_rw("room", &Occupancy::room, &Occupancy::set_room)
+      .def("set_extra", &Occupancy::set_extra)
+      .def("held", &Occupancy::held)
+      .def("note_refusal", &Occupancy::note_refusal)
+      .def("forget_idle_contexts", &Occupancy::forget_idle_contexts)
+      .def("take_record", [](Occupancy& self, int gpu) {
+        const auto [fullest, refused, refused_pid] = self.take_record(gpu);
+        return record_row(fullest, refused, refused_pid);
+      });
   nb::class_<Card>(m, "SharedCard", nb::is_final())
-      .def(nb::init<int, std::optional<uint64_t>, uint64_t, LaunchLimits>(), "gpus"_a,
-           "capacity"_a.none(), "total"_a, "limits"_a)
+      .def(nb::init<int, uint64_t, const std::string&, Room, LaunchLimits>(), "gpus"_a, "total"_a,
+           "path"_a, "room"_a, "limits"_a)
       .def_ro("streams", &Card::streams)
+      .def_ro("occupancy", &Card::occupancy)
+      .def("physical", &Card::physical)
       .def_prop_ro("gpus", &Card::gpus)
       .def("initialise", &Card::initialise)
       .def("obstacle", &Card::obstacle)
@@ -128,7 +147,6 @@ void bind_card(nb::module_& m) {
       .def("reset_pool_peak", &Card::reset_pool_peak)
       .def("charge", &Card::charge)
       .def("refund", &Card::refund)
-      .def("used", &Card::used)
       .def("add", [](Card& self, uint64_t start, uint64_t size, int device,
                      int kind) { self.add({start, size, device, static_cast<Card::Kind>(kind)}); })
       .def("remove", [](Card& self, uint64_t start) { self.remove(start); })

@@ -36,8 +36,7 @@ class Booking {
     // An allocator that is serving an array takes this memory, and the array is booked itself.
     if (source == Source::direct && this_thread().in_upstream) return;
     if (!index && address) forget_native_block(address);
-    Request request{address, Amount::exactly(index ? (bytes + kGpuUnit - 1) & -kGpuUnit : bytes),
-                    index};
+    Request request{address, Amount::exactly(index ? in_gpu_units(bytes) : bytes), index};
     request.source = source;
     block_ = track(request);
   }
@@ -151,6 +150,12 @@ void bind_ledger(nb::module_& m) {
     const DeviceStats stats = ledger.stats(checked_device(device));
     return stats_row(stats.current, stats.peak, stats.num_allocs, stats.largest_alloc_size);
   });
+  m.def("pooled", [](int device) { return ledger.pooled(checked_device(device)); });
+  m.def("set_torch_pool",
+        [](int device, uint64_t bytes) { ledger.set_torch_pool(checked_device(device), bytes); });
+  m.def("add_to_other_pools", [](int device, int64_t bytes) {
+    ledger.add_to_other_pools(checked_device(device), bytes);
+  });
   m.def("reset_stats", [](int device) { ledger.reset_stats(checked_device(device)); });
   m.def("reset_all_stats", [] {
     for (uint64_t used = ledger.ever_touched(); used; used &= used - 1)
@@ -187,6 +192,11 @@ void bind_ledger(nb::module_& m) {
                       {0, {0, 0, bytes, 0}, false, allocations, transferred});
   });
   m.def("live_guesses", live_guesses);
+  m.def("guess_since", [](uint64_t serial) -> nb::object {
+    const std::optional<Block> block = ledger.latest_guess();
+    if (!block || block->serial < serial) return nb::none();
+    return to_python(block->model, block->origin, block->size);
+  });
   m.def("on_refusal", [](nb::handle listener) { refusal_listener = listener.inc_ref().ptr(); });
   m.def("cancel_workspace", [] { this_thread().estimate.reset(); });
 }

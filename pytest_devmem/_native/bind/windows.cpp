@@ -119,7 +119,7 @@ nb::list usage_rows(const Window& window, nb::handle op_name) {
         usage.allocations_low, usage.transferred, usage.transferred_low, usage.estimated,
         usage.unbounded ? nb::none() : nb::cast(usage.slack), grouped(usage.at_peak, opener),
         grouped(usage.retained, opener), ops, top_lines(usage.timeline), by_purpose(usage.at_peak),
-        guesses_of(usage), usage.fullest, usage.fullest_high, thread_peaks(usage),
+        guesses_of(usage), usage.fullest, usage.fullest_high, usage.pooled, thread_peaks(usage),
         usage.arrays_peak));
   }
   return devices;
@@ -255,7 +255,7 @@ void bind_windows(nb::module_& m) {
   usage_row.define(m, "UsageRow",
                    "device peak live total allocations allocations_low transferred "
                    "transferred_low estimated slack at_peak retained ops timeline purposes "
-                   "guesses fullest fullest_high thread_peaks arrays_peak");
+                   "guesses fullest fullest_high pooled thread_peaks arrays_peak");
   define_op_rows(m);
   live_row.define(m, "LiveRow", "device address size site op shape imported callers");
   nb::class_<OpenWindow>(m, "Window")

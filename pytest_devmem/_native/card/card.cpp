@@ -30,36 +30,52 @@ std::string excess(const char* what, uint64_t amount, uint64_t most) {
 
 }  // namespace
 
-Card::Card(int gpus, std::optional<uint64_t> capacity, uint64_t total, LaunchLimits limits)
-    : capacity_(capacity.value_or(kTorchEnd)),
-      total_(total),
-      limits_(limits),
-      used_(gpus),
-      pools_(gpus) {}
+Card::Card(int gpus, uint64_t total, const std::string& path, Occupancy::Room room,
+           LaunchLimits limits)
+    : occupancy(path, room), total_(total), limits_(limits), pools_(gpus) {}
 
-int Card::gpus() {
-  if (visible_ >= 0) return visible_;
-  const int all = static_cast<int>(used_.size());
+std::vector<int> Card::listed_gpus() const {
+  const int all = static_cast<int>(pools_.size());
+  std::vector<int> numbers;
   const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
-  if (!listed || listed == disregarded_) return all;
-  std::set<long> numbers;  // CUDA stops at the first entry that names no device.
+  if (!listed || listed == disregarded_) {
+    for (int number = 0; number < all; number++) numbers.push_back(number);
+    return numbers;
+  }
   for (char* end = nullptr;; listed = end + 1) {
     const long number = std::strtol(listed, &end, 10);
+    // CUDA stops at the first entry that names no device.
     if (end == listed || number < 0 || number >= all) break;
-    if (!numbers.insert(number).second) return 0;
+    if (std::count(numbers.begin(), numbers.end(), number)) return {};
+    numbers.push_back(static_cast<int>(number));
     while (*end == ' ') end++;
     if (*end != ',') break;
   }
-  return static_cast<int>(numbers.size());
+  return numbers;
+}
+
+int Card::gpus() {
+  return visible_ >= 0 ? visible_.load() : static_cast<int>(listed_gpus().size());
+}
+
+int Card::physical(int device) const {
+  return (visible_ >= 0 ? physical_ : listed_gpus()).at(device);
 }
 
 int Card::initialise() {
-  if (visible_ < 0 && !(visible_ = gpus())) obstacle_ = kNoDevice;
+  if (visible_ >= 0) return obstacle_;
+  const std::lock_guard guard(mutex_);
+  if (visible_ < 0) {
+    physical_ = listed_gpus();
+    if (physical_.empty()) obstacle_ = kNoDevice;
+    visible_ = static_cast<int>(physical_.size());
+  }
   return obstacle_;
 }
 
 void Card::after_fork() {
   if (visible_ > 0) obstacle_ = kInitializationError;
+  occupancy.after_fork();
 }
 
 void Card::add_to_pool(int device, int64_t bytes) {
@@ -83,25 +99,11 @@ void Card::reset_pool_peak(size_t device, int attribute) {
     pools_[device][index] = pools_[device][index - 1];
 }
 
-bool Card::charge(int device, uint64_t bytes) {
-  const std::lock_guard guard(mutex_);
-  if (bytes > capacity_ - used_.at(device)) return false;
-  used_[device] += bytes;
-  return true;
-}
-
-void Card::refund(int device, uint64_t bytes) {
-  const std::lock_guard guard(mutex_);
-  used_.at(device) -= bytes;
-}
-
-uint64_t Card::used(int device) {
-  const std::lock_guard guard(mutex_);
-  return used_.at(device);
-}
-
+// A room that is smaller than the card leaves its total as it is, as another program would.
 std::pair<uint64_t, uint64_t> Card::free_and_total() {
-  return {total_ - std::min(total_, used(simulated_device)), total_};
+  const uint64_t limit = occupancy.room().bytes, room = limit ? limit : total_;
+  const uint64_t held = occupancy.held(physical(simulated_device), true)[0];
+  return {room - std::min(room, held), std::max(room, total_)};
 }
 
 void Card::add(const Allocation& allocation) {

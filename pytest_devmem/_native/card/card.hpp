@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "card/occupancy.hpp"
 #include "card/streams.hpp"
 
 namespace devmem {
@@ -42,8 +43,9 @@ class Card {
     Kind kind;
   };
 
-  // With no `capacity`, nothing is refused. `total` is the memory that each GPU reports.
-  Card(int gpus, std::optional<uint64_t> capacity, uint64_t total, LaunchLimits limits);
+  // `total` is the memory that each GPU reports. `path` and `room` are as for `Occupancy`.
+  Card(int gpus, uint64_t total, const std::string& path, Occupancy::Room room,
+       LaunchLimits limits);
 
   // CUDA reads CUDA_VISIBLE_DEVICES at its first use, and then refuses any child that is forked.
   // These two give its status.
@@ -54,10 +56,11 @@ class Card {
   void disregard(std::string visible) { disregarded_ = std::move(visible); }
   void after_fork();
 
+  // The number that `occupancy` knows a visible device by.
+  int physical(int device) const;
   // Counts bytes against a card's capacity. Returns false if they do not fit.
-  bool charge(int device, uint64_t bytes);
-  void refund(int device, uint64_t bytes);
-  uint64_t used(int device);
+  bool charge(int device, uint64_t bytes) { return occupancy.charge(physical(device), bytes); }
+  void refund(int device, uint64_t bytes) { occupancy.refund(physical(device), bytes); }
   std::pair<uint64_t, uint64_t> free_and_total();  // of the current device
 
   // The pool of cudaMallocAsync. `attribute` is a cudaMemPoolAttr, and only some count bytes.
@@ -82,6 +85,7 @@ class Card {
   std::string launch_problem(uint64_t kernel, const LaunchShape& shape);
 
   Streams streams;
+  Occupancy occupancy;
 
  private:
   struct Range {
@@ -90,13 +94,14 @@ class Card {
   };
   static constexpr Range kBare{kTorchBase, kTorchEnd};
 
+  std::vector<int> listed_gpus() const;
   uint64_t top_of(Range range, uint64_t size) const;
 
   Range backed_{0, 0};
   std::mutex mutex_;
-  const uint64_t capacity_, total_;
+  const uint64_t total_;
   const LaunchLimits limits_;
-  std::vector<uint64_t> used_;
+  std::vector<int> physical_;                   // by visible device, from CUDA's first use on
   std::vector<std::array<uint64_t, 4>> pools_;  // from kReservedNow on
   std::optional<std::string> disregarded_;
   std::atomic<int> visible_{-1}, obstacle_{0};

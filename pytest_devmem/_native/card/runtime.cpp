@@ -51,6 +51,7 @@ int can_access_peer(int* can, int device, int peer) {
 }
 
 int memory_info(uint64_t* free, uint64_t* total) {
+  if (const int status = card->initialise()) return status;
   std::tie(*free, *total) = card->free_and_total();
   return kSuccess;
 }
@@ -59,9 +60,9 @@ int memory_info(uint64_t* free, uint64_t* total) {
 
 int allocate(uint64_t* address, uint64_t size) {
   *address = 0;
-  if (!size) return kSuccess;
+  if (const int status = card->initialise(); status || !size) return status;
   if (size > kTorchBase) return kOutOfMemory;
-  size = (size + kGpuUnit - 1) & -kGpuUnit;
+  size = in_gpu_units(size);
   if (!card->charge(simulated_device, size)) return kOutOfMemory;
   if (!(*address = card->place(size, simulated_device))) card->refund(simulated_device, size);
   return *address ? kSuccess : kOutOfMemory;

@@ -3,6 +3,7 @@
 #include "attribution/operands.hpp"
 #include "attribution/threads.hpp"
 #include "bind/bindings.hpp"
+#include "card/occupancy.hpp"
 #include "interpose/cupy_pool.hpp"
 #include "pool/arenas.hpp"
 #include "pool/bfc.hpp"
@@ -274,13 +275,17 @@ nb::object allocate(nb::handle handle, nb::handle size) {
     Shape shape;
     if (read_shape(array, shape) && shape.bytes() == amount.bytes) request.origin.shape = shape;
   }
-  try {
-    return book(adaptor ? nb::handle(adaptor)(handle.attr("obtain"), amount.bytes)
-                        : obtain(handle, amount.bytes),
-                request);
-  } catch (nb::python_error& error) {
-    report_refusal(request.size, error.value());
-    throw;
+  for (bool first = true;; first = false) {
+    Sparing sparing(first);
+    try {
+      return book(adaptor ? nb::handle(adaptor)(handle.attr("obtain"), amount.bytes)
+                          : obtain(handle, amount.bytes),
+                  request);
+    } catch (nb::python_error& error) {
+      if (sparing.might_fit) continue;
+      report_refusal(request.size, error.value());
+      throw;
+    }
   }
 }
 

@@ -20,10 +20,10 @@ struct Runtime {
     int gpu = 0;
     if (status || !size || this_thread().in_upstream) return status;
     if (get_device) get_device(&gpu);
-    Request request{*reinterpret_cast<uint64_t*>(result),
-                    Amount::exactly((size + kGpuUnit - 1) & -kGpuUnit),
+    Request request{*reinterpret_cast<uint64_t*>(result), Amount::exactly(in_gpu_units(size)),
                     static_cast<Device>(std::min(gpu + 1, kDevices - 1))};
     request.source = Source::direct;
+    ledger.add_to_other_pools(request.device, request.size.bytes);
     track(request);
     return status;
   }

@@ -10,6 +10,7 @@
 #include "attribution/tensors.hpp"
 #include "bind/bindings.hpp"
 #include "card/backlog.hpp"
+#include "card/occupancy.hpp"
 #include "interpose/imports.hpp"
 #include "interpose/native_memory.hpp"
 
@@ -94,12 +95,10 @@ std::optional<Model> take_model(const Thread& thread, uint64_t bytes) {
   return at == lasting_models.end() ? std::nullopt : std::optional(at->second);
 }
 
-uint64_t rounded(uint64_t bytes) { return (bytes + kGpuUnit - 1) & -kGpuUnit; }
-
 // The setting `roundup_power2_divisions` cuts the range between two powers of two into steps.
 uint64_t taken_for(uint64_t bytes) {
   const uint64_t divisions = power2_divisions ? power2_divisions(bytes) : 0;
-  if (divisions < 2 || bytes <= kGpuUnit * divisions) return rounded(bytes);
+  if (divisions < 2 || bytes <= kGpuUnit * divisions) return in_gpu_units(bytes);
   const uint64_t step =
       std::max<uint64_t>(1, (uint64_t{1} << (63 - __builtin_clzll(bytes))) / divisions);
   return (bytes + step - 1) / step * step;
@@ -116,7 +115,7 @@ void book(uint64_t address, Device device, uint64_t bytes, bool may_wait) {
   Thread& thread = this_thread();
   if (thread.in_upstream) return;  // CuPy takes its memory from PyTorch, and books it itself.
   Request request{address, size_of_request(thread, bytes), device};
-  request.padding = request.size.bytes - std::min(request.size.bytes, rounded(bytes));
+  request.padding = request.size.bytes - std::min(request.size.bytes, in_gpu_units(bytes));
   if (request.size.modelled()) {
     request.purpose = Purpose::workspace;
     ledger.estimate(device,
@@ -145,14 +144,27 @@ struct Allocation {
   }
 };
 
+// PyTorch goes on to an engine that needs less, if it cannot get a convolution's workspace.
+bool has_a_fallback(uint64_t bytes) {
+  static const NameId convolution = intern_name("cuDNN convolution");
+  const std::lock_guard guard(ledger.lock);
+  const auto at = lasting_models.find(bytes);
+  return at != lasting_models.end() && at->second.name == convolution;
+}
+
 DataPtr allocate(void* allocator, size_t bytes) {
   Allocation allocation{bytes};
-  try {
-    return torch_allocate(allocator, bytes);
-  } catch (const std::exception&) {
-    const Thread& thread = this_thread();
-    if (!thread.in_upstream) report_refusal(size_of_request(thread, bytes));
-    throw;
+  for (bool first = true;; first = false) {
+    Sparing sparing(first);
+    try {
+      return torch_allocate(allocator, bytes);
+    } catch (const std::exception&) {
+      if (has_a_fallback(bytes)) throw;
+      if (sparing.might_fit) continue;
+      const Thread& thread = this_thread();
+      if (!thread.in_upstream) report_refusal(size_of_request(thread, bytes));
+      throw;
+    }
   }
 }
 
@@ -160,11 +172,13 @@ DataPtr allocate(void* allocator, size_t bytes) {
 void report(void* data, int64_t bytes, size_t allocated, size_t reserved, TorchDevice on) {
   torch_report(data, bytes, allocated, reserved, on);
   const auto address = reinterpret_cast<uint64_t>(data);
+  const bool on_a_gpu = on.type == kCuda && on.index >= 0 && on.index + 1 < kDevices;
+  if (on_a_gpu) ledger.set_torch_pool(on.index + 1, reserved);
   const bool lingers = bytes <= 0 && linger_while_streams_use(address, op_at_free());
   forget_allocator_events();
   if (lingers) return;
   if (bytes <= 0) return ledger.release_keyed(address, op_at_free());
-  if (on.type != kCuda || on.index < 0 || on.index + 1 >= kDevices) {
+  if (!on_a_gpu) {
     unreported++;
   } else if (Allocation* call = Allocation::current;
              call && !call->address && static_cast<size_t>(bytes) >= call->bytes) {
@@ -260,6 +274,7 @@ void bind_torch_allocator(nb::module_& m) {
       .value("backward_temporaries", Purpose::backward_temporaries)
       .value("optimiser_temporaries", Purpose::optimiser_temporaries)
       .value("workspace", Purpose::workspace)
+      .value("convolution_workspace", Purpose::convolution_workspace)
       .value("cache", Purpose::cache);
   m.def("init_tensors",
         [](uintptr_t grad_enabled) { init_tensors(reinterpret_cast<bool (*)()>(grad_enabled)); });

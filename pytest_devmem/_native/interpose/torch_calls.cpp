@@ -23,6 +23,7 @@ int (*cuda_memcpy)(void*, const void*, size_t, int);
 int (*cuda_memcpy_async)(void*, const void*, size_t, int, void*);
 int (*cublas_set_workspace)(void*, void*, size_t);
 void* (*cublaslt_workspace)();
+int (*cudnn_set_attribute)(void*, int, int, int64_t, const void*);
 int (*cudnn_set_dropout)(void*, void*, float, void*, size_t, uint64_t);
 
 uint64_t address_of(const void* data) { return reinterpret_cast<uint64_t>(data); }
@@ -73,6 +74,18 @@ int set_dropout(void* descriptor, void* handle, float rate, void* states, size_t
   return cudnn_set_dropout(descriptor, handle, rate, states, bytes, seed);
 }
 
+// Each call of a cuDNN plan is given a list of its tensors' names, and then its workspace. PyTorch
+// names those of a convolution by letters, and those of attention by small numbers.
+int set_attribute(void* descriptor, int name, int type, int64_t count, const void* values) {
+  constexpr int kTensorNames = 1000, kWorkspace = 1003;
+  static thread_local bool is_convolution = false;
+  const auto* words = static_cast<const uint64_t*>(values);
+  if (name == kTensorNames) is_convolution = std::count(words, words + count, uint64_t{'w'});
+  if (name == kWorkspace && count && is_convolution)
+    ledger.set_purpose(*words, Purpose::convolution_workspace);
+  return cudnn_set_attribute(descriptor, name, type, count, values);
+}
+
 struct Wrapped {
   void** original;
   void* wrapper;  // null for a function that we only call
@@ -95,6 +108,7 @@ bool observe_calls(nb::bytes folder) {
       {"cudaMemcpyAsync", wrapped(cuda_memcpy_async, copy_async)},
       {"cublasSetWorkspace_v2", wrapped(cublas_set_workspace, set_workspace)},
       {"_ZN2at4cuda22getCUDABlasLtWorkspaceEv", wrapped(cublaslt_workspace, get_workspace)},
+      {"cudnnBackendSetAttribute", wrapped(cudnn_set_attribute, set_attribute)},
       {"cudnnSetDropoutDescriptor", wrapped(cudnn_set_dropout, set_dropout)}};
   for (const Library& library : Library::loaded()) {
     if (library.path().compare(0, folder.size(), folder.c_str())) continue;

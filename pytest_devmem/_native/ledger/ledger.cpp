@@ -57,6 +57,7 @@ inline Block* Ledger::add(const Request& request, Op* op) {
   if (size.modelled()) {
     block->model = std::exchange(next_model(), {});
     margins_[device] += size.high - size.bytes;
+    latest_guess_ = *block;
   }
   if (request.source == Source::pool) op = nullptr;  // The ops have counted its tensors.
   if (request.helping) op = training_.join_backward(*block, op, in_doubt_);
@@ -69,7 +70,8 @@ inline Block* Ledger::add(const Request& request, Op* op) {
   (request.charged ? touched_ : touched_before_) |= uint64_t{1} << device;
 
   for (Window* window : windows_)
-    window->add(*block, device, size, in_doubt_, stats.current, margins_[device]);
+    window->add(*block, device, size, in_doubt_,
+                {stats.current, margins_[device], device ? pooled(device) : 0});
   if (op && request.charged) {
     op->unpublished = true;
     op->allocations++;
@@ -147,8 +149,9 @@ void Ledger::release(Block* block, Op* op) {
 void Ledger::release_direct(uint64_t address, Op* op) {
   const std::lock_guard guard(lock);
   Block* const block = outer_at(address);
-  if (block && block->address == address && block->source == Source::direct && end_outer(*block))
-    remove_slowly(block, op);
+  if (!block || block->address != address || block->source != Source::direct) return;
+  other_pools_[block->device] -= block->size.bytes;
+  if (end_outer(*block)) remove_slowly(block, op);
 }
 
 // For the rare cases, so that the common ones stay small.
@@ -315,6 +318,11 @@ void Ledger::may_repeat(Device device, NameId name, SiteId site, const Guess& mo
     guess.allocations += most.allocations;
     guess.transferred += most.transferred;
   }
+}
+
+std::optional<Block> Ledger::latest_guess() {
+  const std::lock_guard guard(lock);
+  return latest_guess_;
 }
 
 WorkspaceModel& Ledger::next_model() {

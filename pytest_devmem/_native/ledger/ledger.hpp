@@ -61,7 +61,8 @@ class Ledger {
   void rekey(Block* block);
   void label(uint64_t address, const Shape& shape);  // if it has no shape yet
 
-  void release_direct(uint64_t address, Op* op);  // the block of that source at the address
+  // The block of that source at the address. Its memory has gone back to the card.
+  void release_direct(uint64_t address, Op* op);
 
   // As `release_keyed`, but the block's size stays in the high bounds until `end_lingering` is
   // given the result. `cause` names the reason.
@@ -104,8 +105,16 @@ class Ledger {
   void estimate(Device device, std::optional<uint64_t> slack);
   // In a dry run, a card may repeat some work, which would add at most what `most` holds.
   void may_repeat(Device device, NameId name, SiteId site, const Guess& most);
+  // The latest modelled block, if there has been one.
+  std::optional<Block> latest_guess();
   // The model of the next modelled block that this thread asks for.
   static WorkspaceModel& next_model();
+
+  // What the allocators have taken from a GPU. PyTorch's tells its total, and the others each
+  // change.
+  void set_torch_pool(Device device, uint64_t bytes) { torch_pool_[device] = bytes; }
+  void add_to_other_pools(Device device, int64_t bytes) { other_pools_[device] += bytes; }
+  uint64_t pooled(Device device) const { return torch_pool_[device] + other_pools_[device]; }
 
   DeviceStats stats(Device device);
   void reset_stats(Device device);
@@ -162,6 +171,7 @@ class Ledger {
   std::atomic<bool> watched_{false}, recording_{false}, wants_stacks_{false}, wants_costs_{false};
   std::atomic<uint64_t> ticks_{0};
   Block *newest_ = nullptr, *spare_ = nullptr;
+  std::optional<Block> latest_guess_;
   AddressMap keyed_;
   std::map<uint64_t, Block*> outers_;  // the blocks that can hold others, by address
   std::vector<Window*> windows_;
@@ -171,7 +181,8 @@ class Ledger {
   std::vector<std::unique_ptr<Block[]>> slabs_;
   DeviceStats stats_[kDevices];
   uint64_t margins_[kDevices] = {};  // by how much the live blocks' high bounds exceed their sizes
-  Search searches_[256] = {};        // by a hash of the address
+  std::atomic<uint64_t> torch_pool_[kDevices] = {}, other_pools_[kDevices] = {};
+  Search searches_[256] = {};  // by a hash of the address
 };
 
 // The ledger is never destroyed: arrays are still freed while the process exits. It is not on the

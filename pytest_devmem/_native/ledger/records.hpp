@@ -15,6 +15,7 @@ using NameId = uint32_t;
 using StackId = uint32_t;  // a chain of callers; 0 is the empty one
 constexpr int kDevices = 64;
 constexpr uint64_t kGpuUnit = 512;
+constexpr uint64_t in_gpu_units(uint64_t bytes) { return (bytes + kGpuUnit - 1) & -kGpuUnit; }
 
 inline int64_t now_ns() {
   using namespace std::chrono;
@@ -152,7 +153,8 @@ enum class Purpose : uint8_t {
   backward_temporaries,
   optimiser_temporaries,
   workspace,
-  cache,  // a workspace that the library keeps between calls
+  convolution_workspace,  // PyTorch takes a smaller one when memory is short.
+  cache,                  // a workspace that the library keeps between calls
 };
 constexpr size_t kPurposes = static_cast<size_t>(Purpose::cache) + 1;
 

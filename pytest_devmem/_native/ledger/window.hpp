@@ -43,6 +43,7 @@ struct Usage {
   uint64_t high_serial = 0;  // the block that last raised the peak's high bound
   // The most that a whole GPU held, older blocks included, and its high bound.
   uint64_t fullest = 0, fullest_high = 0;
+  uint64_t pooled = 0;  // the most that its pools had taken from it
   // What was live at the peak is what has been freed since, plus the survivors up to
   // `peak_serial`. A new peak only has to empty the list.
   uint64_t peak_serial = 0;
@@ -118,10 +119,15 @@ struct Window {
   bool covers(const Block& block) const { return block.outer && owns(*block.outer); }
   bool counts(const Block& block) const { return owns(block) && !covers(block); }
 
-  // `held` is all that the device now holds, and `margin` how far the models' bounds lie above it.
+  // What a whole device holds now.
+  struct Whole {
+    uint64_t live;
+    uint64_t margin;  // how far the models' bounds lie above that
+    uint64_t pooled;  // with the pools' free blocks
+  };
+
   // The block's device and size come by value, so that the host's allocator compiles to less.
-  void add(const Block& block, Device device, Amount size, bool in_doubt, uint64_t held,
-           uint64_t margin) {
+  void add(const Block& block, Device device, Amount size, bool in_doubt, Whole whole) {
     if (!owns(block)) return;
     Usage& usage = on(device);
     usage.arrays_peak = std::max(usage.arrays_peak, usage.arrays_live += block.array_bytes);
@@ -132,8 +138,9 @@ struct Window {
     if (covers(block)) return;
     usage.total += size.bytes;
     if (device) {
-      usage.fullest = std::max(usage.fullest, held);
-      usage.fullest_high = std::max(usage.fullest_high, held + margin);
+      usage.fullest = std::max(usage.fullest, whole.live);
+      usage.fullest_high = std::max(usage.fullest_high, whole.live + whole.margin);
+      usage.pooled = std::max(usage.pooled, whole.pooled);
     }
     if (block.requester.native_id != opener || !usage.by_thread.empty())
       usage.add_to_thread(block, opener);

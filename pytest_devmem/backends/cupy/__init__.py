@@ -70,6 +70,15 @@ class CupyBackend(Backend):
         if gpus_ever_used() and not self._capturing():
             self._plans.clear()
 
+    def empty_pools(self) -> None:
+        self._allocators.empty_pools()
+
+    def fill_pools(self) -> Callable[[], None]:
+        return self._allocators.fill_pool().clear
+
+    def limit_pools(self, size: int | None) -> None:
+        self._allocators.limit_pool(size, len(self.gpus()))
+
     def mark_caches(self) -> Callable[[], None]:
         from pytest_devmem.backends.cupy import caches
 

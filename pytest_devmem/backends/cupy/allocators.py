@@ -17,10 +17,11 @@ from cupy.cuda import memory, memory_hook, runtime
 from pytest_devmem import _native
 from pytest_devmem._native import CupyAllocator
 from pytest_devmem.backends.cupy import private, state
-from pytest_devmem.backends.cupy.free_space import free_space
+from pytest_devmem.backends.cupy.free_space import fill, free_space
 from pytest_devmem.measure import own_calls
 from pytest_devmem.measure.explain import out_of_memory
 from pytest_devmem.measure.explain.out_of_memory import FreeSpace
+from pytest_devmem.measure.registry import gpus_ever_used
 
 Upstream = Callable[[int], Any]
 
@@ -57,6 +58,7 @@ class Allocators:
             private.entry(private.RUNTIME, "streamIsCapturing"),
         )
         self._bfc: CupyAllocator | None = None
+        self._users_limits: dict[tuple[Any, int], int] = {}  # by pool and GPU, while ours applies
         # Users go on seeing their own allocator, under any name they imported these by.
         self._get = _native.redirect(memory.get_allocator, self.current)
         self._set = _native.redirect(memory.set_allocator, self._set_global)
@@ -82,6 +84,41 @@ class Allocators:
                 obtain = None if _has_memory_hook() else allocator.obtain
                 return free_space(allocator.upstream.__self__, obtain)
         return None
+
+    def _pool(self) -> Any:
+        """The pool of CuPy's own kind that serves arrays now, or else the default one."""
+        current: Any = self.current()
+        return current.__self__ if _is_cupys_pool(current) else cupy.get_default_memory_pool()
+
+    def empty_pools(self) -> None:
+        """Gives the free blocks of the current pool and of the default one back to the cards."""
+        if self._bfc:
+            self._bfc.release_free_regions()
+        for gpu in gpus_ever_used():
+            with cupy.cuda.Device(gpu):
+                for pool in {self._pool(), cupy.get_default_memory_pool()}:
+                    # On a card that has faulted, a free would fail where no one can catch it.
+                    if pool.free_bytes() and not (state.under_way() or state.has_faulted()):
+                        pool.free_all_blocks()
+
+    def fill_pool(self) -> list[object]:
+        """Blocks that take up all that is free in the pool."""
+        taken: list[object] = []
+        for gpu in () if _has_memory_hook() else gpus_ever_used():
+            with cupy.cuda.Device(gpu):
+                taken += fill(self._pool())
+        return taken
+
+    def limit_pool(self, size: int | None, gpus: int) -> None:
+        """A lower limit of the user's stays. None puts all of the user's back."""
+        for (pool, gpu), limit in self._users_limits.items():
+            with cupy.cuda.Device(gpu):
+                pool.set_limit(limit)
+        self._users_limits, pool = {}, self._pool()
+        for gpu in range(gpus) if size else ():
+            with cupy.cuda.Device(gpu):
+                self._users_limits[pool, gpu] = own = pool.get_limit()
+                pool.set_limit(min(filter(None, (own, size))))
 
     def use_bfc(self, on: bool) -> None:
         """Puts the BFC over the current allocator. Any that is set later is only observed."""

@@ -15,9 +15,10 @@ from pytest_devmem._native import Booking, Source
 from pytest_devmem.backends.cupy import private
 from pytest_devmem.errors import Unsupported
 
-_ON_A_GPU = ("malloc", "mallocManaged", "mallocAsync", "mallocFromPoolAsync")
+_ON_A_GPU = ("malloc", "mallocAsync", "mallocFromPoolAsync")
 _FREES = ("free", "freeAsync", "freeHost")
 _bookings: dict[int, Booking] = {}  # by address
+_taken: dict[int, tuple[int, int]] = {}  # the ledger's device and the size, for pools too
 
 
 class _Thread(threading.local):
@@ -30,7 +31,8 @@ _thread = _Thread()
 def watch() -> None:
     """Wraps the runtime's functions that allocate and free, and the pool of pinned memory."""
     for name in _ON_A_GPU:
-        _wrap(private.RUNTIME, name, _booking_on_a_gpu)
+        _wrap(private.RUNTIME, name, lambda allocate: _booking_on_a_gpu(_taking(allocate)))
+    _wrap(private.RUNTIME, "mallocManaged", _booking_on_a_gpu)  # It need not lie on the card.
     for name in _FREES:
         _wrap(private.RUNTIME, name, _releasing)
     _wrap(private.RUNTIME, "hostAlloc", _booking_on_the_host)
@@ -46,6 +48,17 @@ def _wrap(module: str, name: str, wrapper: Callable[[Any], Callable[..., object]
     for each in (sys.modules[module], runtime, sys.modules["cupy.cuda"]):
         if getattr(each, name, None) is original:
             setattr(each, name, wrapped)
+
+
+def _taking(allocate: Callable[..., int]) -> Callable[..., int]:
+    def taking(size: int, *args: Any, **kwargs: Any) -> int:
+        __tracebackhide__ = True
+        if address := allocate(size, *args, **kwargs):
+            _taken[address] = runtime.getDevice() + 1, size
+            _native.add_to_other_pools(*_taken[address])
+        return address
+
+    return taking
 
 
 def _booking_on_a_gpu(allocate: Callable[..., int]) -> Callable[..., int]:
@@ -75,6 +88,8 @@ def _releasing(free: Callable[..., None]) -> Callable[..., None]:
         booking = _bookings.pop(ptr, None)  # Another thread may get the address once it is free.
         if booking is not None:
             booking.release()
+        device, size = _taken.pop(ptr, (0, 0))
+        _native.add_to_other_pools(device, -size)
         free(ptr, *args, **kwargs)
 
     return releasing

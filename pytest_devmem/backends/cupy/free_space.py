@@ -1,9 +1,10 @@
-"""Measures the free memory of a CuPy pool that has just refused a request.
+"""Measures the free memory of a CuPy pool, or takes it up.
 
 CuPy has no call for a pool's largest free block, and its free lists differ between versions. So
 this tries requests on the pool, with a hook that stops any that would take memory from the card.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn, final
@@ -38,13 +39,13 @@ class _NoGrowth(memory_hook.MemoryHook):  # type: ignore[misc]
 
 def free_space(pool: Any, obtain: Callable[[int], object] | None) -> FreeSpace:
     """Of the current device. `obtain` allocates from `pool` unrecorded; None forbids trying."""
-    cards = running.current().cards
+    is_endless = running.current().simulated and not running.room().bytes
     free = pool.free_bytes()
     return FreeSpace(
         NAMES[runtime.getDevice() + 1],
         free,
         _largest(obtain, free) if obtain else None,
-        None if cards and not cards.capacity else runtime.memGetInfo()[0],
+        None if is_endless else runtime.memGetInfo()[0],
         pool.get_limit() or None,
         pool.total_bytes(),
     )
@@ -69,3 +70,14 @@ def _largest(obtain: Callable[[int], object], free: int) -> int:
                 size += step
             step //= _BASE
         return size
+
+
+def fill(pool: Any) -> list[object]:
+    """Takes all of a pool's free blocks that the current stream can use, and none from the card."""
+    taken: list[object] = []
+    with _NoGrowth():
+        for bits in reversed(range(_UNIT.bit_length() - 1, pool.free_bytes().bit_length())):
+            with contextlib.suppress(_NeedsTheCard, MemoryError):
+                while pool.free_bytes() >> bits:
+                    taken.append(pool.malloc(1 << bits))
+    return taken

@@ -20,6 +20,8 @@ _BUDGET_KINDS = (
     "max_leak",
     "max_allocations",
     "max_transfer",
+    "max_reserved",
+    "fits",
     "no_growth",
     "scaling",
     "op",
@@ -53,6 +55,17 @@ class TorchBackend(Backend):
     def clear_caches(self) -> None:
         if self._cuda:
             self._cuda.clear_workspaces()
+
+    def empty_pools(self) -> None:
+        if self._cuda:
+            self._cuda.cache.empty()
+
+    def fill_pools(self) -> Callable[[], None] | None:
+        return self._cuda.cache.fill() if self._cuda else None
+
+    def limit_pools(self, size: int | None) -> None:
+        if self._cuda:
+            self._cuda.cache.limit(size)
 
     def watch(self) -> Callable[[], Iterable[Unseen]]:
         _native.set_stepping(False)  # No hook tells us of a step that raised an exception.

@@ -9,6 +9,7 @@ from typing import final
 import torch
 
 from pytest_devmem import _native
+from pytest_devmem.backends.torch.cache import Cache
 from pytest_devmem.backends.torch.pools import PrivatePools
 from pytest_devmem.backends.torch.private import LIBRARIES, symbol
 from pytest_devmem.errors import Unsupported
@@ -31,7 +32,7 @@ class Observer:
             _native.observe_torch_allocator(variable)
             _observe_pinned_memory()
         self._counts_transfers = _native.observe_torch_calls(os.fsencode(LIBRARIES))
-        self._pools = PrivatePools()
+        self._pools, self.cache = PrivatePools(), Cache()
 
     def clear_workspaces(self) -> None:
         """Frees what PyTorch keeps for cuBLAS and cuDNN from their first use on."""

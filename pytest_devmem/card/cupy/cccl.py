@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytest_devmem import _native
-from pytest_devmem.card.cards import Card
 from pytest_devmem.card.cupy.standins import expect
 from pytest_devmem.card.values import Values
 from pytest_devmem.card.workspaces import models
 from pytest_devmem.card.workspaces.models import Workspace
+from pytest_devmem.model.cards import Card
 
 
 def patch_cub(cub: Any, card: Card, values: Values) -> None:

@@ -10,7 +10,7 @@ from typing import Any, final
 from pytest_devmem import _native
 from pytest_devmem.card.cupy.standins import expect, ignore, replace_all
 from pytest_devmem.card.simulated import SimulatedCard, StandIn, Symbol
-from pytest_devmem.card.workspaces import models
+from pytest_devmem.card.workspaces import models, operands
 from pytest_devmem.card.workspaces.cusolver_queries import RESULTS, Query, queries
 from pytest_devmem.measure.imports import when_imported
 
@@ -103,7 +103,7 @@ class Libraries:
         if name[3:] in ("PointerMode", "MathMode", "Stream"):
             return self._mode(name)
         if _CREATES.fullmatch(name):
-            return lambda *args: _native.new_handle()
+            return lambda *args: operands.describe(_native.new_handle(), args)
         if _CONFIGURES.fullmatch(name):
             return ignore
         if name.startswith("spGEMM"):  # Both its workspace and its result are sized by values.
@@ -171,7 +171,7 @@ def _called_from_c(name: str) -> bool:
 
 def sparse_query(*args: object) -> int:
     """Stands in for a size query of cuSPARSE."""
-    workspace = models.cusparse()
+    workspace = models.cusparse(operands.size(args))
     expect(workspace)
     return workspace.estimate
 

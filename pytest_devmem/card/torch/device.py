@@ -6,10 +6,10 @@ import struct
 import sys
 from typing import final
 
-from pytest_devmem.card.cards import Card
 from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.card.torch.calls import Calls, Int, set_int
+from pytest_devmem.model.cards import Card
 
 # Each attribute's offset in cudaDeviceProp for CUDA 12 and 13.
 # Where such a field is a size_t, its upper half stays zero.

@@ -5,15 +5,14 @@ Some have an answer that is known, is given by the test, or steers no allocation
 
 import ctypes
 import struct
-import sys
-import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import final
 
 from pytest_devmem import _native
 from pytest_devmem.card import doubts
 from pytest_devmem.card.memory import ByteRange
-from pytest_devmem.card.reads import take_assumed
+from pytest_devmem.card.reads import reading_frame, take_assumed
 from pytest_devmem.card.values import Values
 from pytest_devmem.measure import scope
 from pytest_devmem.measure.sites import array_type, here
@@ -94,10 +93,19 @@ class TensorReader:
 
 def _generates_text() -> bool:
     """Whether the read is one by which transformers' `generate` steers its loop."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    modules = (str(frame.f_globals.get("__name__")) for frame in frames)
-    reader = next((name for name in modules if not name.startswith("pytest_devmem.")), "")
-    return reader.startswith("transformers.generation.")
+    frame = reading_frame()
+    return frame is not None and _module_of(frame).startswith("transformers.generation.")
+
+
+def _looks_for_an_overflow() -> bool:
+    """`GradScaler` leaves a step out if a gradient has overflowed, which only ever saves memory."""
+    frame = reading_frame()
+    place = (_module_of(frame), frame.f_code.co_name) if frame else None
+    return place == ("torch.amp.grad_scaler", "<genexpr>")
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def _known_answer(callers: str, source: int, size: int) -> bytes | None:
@@ -106,7 +114,7 @@ def _known_answer(callers: str, source: int, size: int) -> bytes | None:
     `callers` names the C++ functions that the read comes from.
     """
     __tracebackhide__ = True
-    of_zeros = any(name in callers for name in _CHECKS_OF_ZEROS)
+    of_zeros = any(name in callers for name in _CHECKS_OF_ZEROS) or _looks_for_an_overflow()
     if of_zeros or (size == 1 and any(name in callers for name in _CHECKS_OF_TRUTH)):
         scope.current().guessed_valid = here()
         return _ZEROS if of_zeros else _TRUE

@@ -6,8 +6,8 @@ their size queries. Convolutions and attention can only be sized on a card.
 
 from typing import NamedTuple
 
-from pytest_devmem.card.cards import Card
 from pytest_devmem.card.workspaces.models import Workspace
+from pytest_devmem.model.cards import Card
 
 _KIB, _MIB = 1 << 10, 1 << 20
 
@@ -19,9 +19,10 @@ def _padded(size: int, multiple: int) -> int:
 def convolution(converted: int) -> Workspace:
     """Tensor cores need channels last, so operands of `converted` bytes are copied to that order.
 
-    Nothing bounds it. Some engines need no workspace, and the FFT ones take gigabytes.
+    An engine may take gigabytes more, but no job needs that: when memory is short, PyTorch goes on
+    to one that takes less. So the estimate serves as the high bound.
     """
-    return Workspace(converted, 0, None, "cuDNN convolution")
+    return Workspace(converted, 0, converted, "cuDNN convolution")
 
 
 class Attention(NamedTuple):

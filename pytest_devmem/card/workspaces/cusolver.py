@@ -1,7 +1,8 @@
 """The workspaces of cuSOLVER's dense routines, in bytes.
 
-The formulas follow what cuSOLVER 12.0 answers to size queries, which it does without a card. They
-differ between its versions and no bound is published, so none has a high bound.
+The formulas follow what cuSOLVER 12.0 answers to size queries, which it does without a card. No
+bound is published, so the high bounds leave room above all that `tools/workspace_bounds.py` has
+seen versions 11.7 and 12.0 ask for.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from pytest_devmem.card.workspaces.models import Workspace
 
 ITEM_SIZES = {"S": 4, "D": 8, "C": 8, "Z": 16}  # by LAPACK's letter for the type
 _LARGEST_JACOBI = 32  # Larger matrices do not fit the batched Jacobi kernels' shared memory.
+_NEVER_ANSWERED = ("geev",)  # Its size query needs a card.
 
 
 class Problem(NamedTuple):
@@ -29,7 +31,10 @@ class Problem(NamedTuple):
 def workspace(routine: str, problem: Problem) -> Workspace:
     """`routine` is named as for real types, and without the type's letter."""
     items = max(1, ITEMS[routine](problem))
-    return Workspace(items * ITEM_SIZES[problem.letter], 0, None, f"cuSOLVER {routine}")
+    most = 2 * items + problem.batch * problem.m * problem.n + (1 << 20)
+    size = ITEM_SIZES[problem.letter]
+    high = None if routine in _NEVER_ANSWERED else most * size
+    return Workspace(items * size, 0, high, f"cuSOLVER {routine}")
 
 
 def _one_copy(p: Problem) -> int:
@@ -102,7 +107,7 @@ ITEMS: dict[str, Callable[[Problem], int]] = {
     "syevjBatched": lambda p: p.batch * _jacobi(p.n) + 1028,
     "gesv": lambda p: p.n * (p.n + 256 + 3 * p.nrhs) + 6000,
     "gels": lambda p: p.m * (p.n + 280 + 4 * p.nrhs) + 1000 * p.n + 200_000,
-    # Nothing is known of these two.
+    # These two are guesses.
     "geev": _one_copy,
     "sytrs": _one_copy,
 }

@@ -2,8 +2,8 @@
 
 import zlib
 
-from pytest_devmem.card.cards import CARDS
 from pytest_devmem.card.workspaces import cudnn, cufft, cusolver, models
+from pytest_devmem.model.cards import CARDS
 
 # Raise this when estimates change in a way that the samples below cannot show, as when a
 # stand-in passes other arguments to its model.
@@ -47,7 +47,7 @@ def _cupy_estimates(items: int) -> list[int]:
         models.thrust_radix_sort(items, 4, 8),
         models.thrust_merge_sort(items, 16, 8),
         models.sparse_product(items, 8),
-        models.cusparse(),
+        models.cusparse(items),
     )
     return [sample.estimate for sample in samples]
 

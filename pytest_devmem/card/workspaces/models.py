@@ -3,7 +3,7 @@
 import zlib
 from typing import NamedTuple
 
-from pytest_devmem.card.cards import Card
+from pytest_devmem.model.cards import Card
 
 
 class Workspace(NamedTuple):
@@ -72,9 +72,12 @@ def thrust_merge_sort(items: int, key: int, value: int) -> Workspace:
     return Workspace(copy + usual, low, copy + most + _ALIGNMENT, "Thrust sort")
 
 
-def cusparse() -> Workspace:
-    """No bound is published, and none can be read from its opaque descriptors."""
-    return Workspace(512, 0, None, "cuSPARSE")
+def cusparse(operands: int) -> Workspace:
+    """For any routine but the sparse product, given the bytes of the arrays that it is passed.
+
+    Of those that answer with no card, the greediest are the sorts and the tridiagonal solvers.
+    """
+    return Workspace(512, 0, 8 * operands + (1 << 20) if operands else None, "cuSPARSE")
 
 
 def sparse_product(terms: int, itemsize: int) -> Workspace:
@@ -88,12 +91,13 @@ def sparse_product(terms: int, itemsize: int) -> Workspace:
 def recognisable(workspace: Workspace) -> Workspace:
     """Adds up to 17 KiB to the estimate, so that the size of a request tells its bounds.
 
-    The result is odd, as the size of a tensor seldom is. It leaves 1 when divided by 4 if there
-    is no upper bound. Otherwise it leaves 3, and a checksum of the bounds sets it apart.
+    The result is odd, as the size of a tensor seldom is. It leaves 1 when divided by 4 if the
+    high bound is none or the estimate. Otherwise it leaves 3, and a checksum of the bounds sets
+    it apart.
     """
     estimate, low, high, name = workspace
     aligned = _tiles(estimate, 4) * 4
-    if high is None:
-        return Workspace(aligned + 4093, low, None, name)
+    if high in (None, estimate):
+        return Workspace(aligned + 4093, low, None if high is None else aligned + 4093, name)
     request = aligned + 1027 + zlib.crc32(f"{low} {high}".encode()) % 4096 * 4
     return Workspace(request, low, max(request, high), name)

@@ -46,7 +46,8 @@ class Refusal(NamedTuple):
     free: FreeSpace | None
 
 
-Listener = Callable[[_native.GuessRow, str], None]  # the request, and "cupy" or "torch"
+Request = _native.GuessRow
+Listener = Callable[[Request, str], None]  # the request, and "cupy" or "torch"
 
 _listeners: list[Listener] = []
 # By library, how to measure the free memory of the pool that has just refused a request.
@@ -60,15 +61,13 @@ def listen(listener: Listener) -> Callable[[], None]:
     return lambda: _listeners.remove(listener)
 
 
-def _tell(request: _native.GuessRow, library: str) -> None:
+def _tell(request: Request, library: str) -> None:
     for listener in tuple(_listeners):
         listener(request, library)
 
 
-def describe(request: _native.GuessRow, library: str) -> Refusal:
+def describe(request: Request, library: str) -> Refusal:
     """Call it from a listener. Once the error is raised, temporaries are freed."""
-    from pytest_devmem.measure import groups
-
     free = free_space_of[library]() if library in free_space_of else None
     devices = [free.device] if free else [NAMES[gpu + 1] for gpu in gpus_ever_used()]
     live = {device: groups.live_sites(device) for device in devices}

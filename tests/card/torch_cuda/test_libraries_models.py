@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_devmem.card.cards import CARDS
 from pytest_devmem.card.workspaces import cudnn, models
 from pytest_devmem.card.workspaces.cudnn import Recurrent
+from pytest_devmem.model.cards import CARDS
 
 pytestmark = pytest.mark.torch_cuda
 

@@ -9,7 +9,7 @@ from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.card.torch.calls import Calls, set_int, set_word
 from pytest_devmem.card.torch.libraries import cudnn_backend, cudnn_layers
 from pytest_devmem.card.torch.libraries.sizes import for_next_call, for_plan, size_query
-from pytest_devmem.card.workspaces import models
+from pytest_devmem.card.workspaces import models, operands
 from pytest_devmem.card.workspaces.cufft import xt_plan
 from pytest_devmem.card.workspaces.cusolver import Problem
 from pytest_devmem.card.workspaces.cusolver_queries import Query, queries
@@ -120,9 +120,13 @@ _SPARSE_KERNELS = """
 _SPARSE_SETTINGS = """
     cusparseDestroy* cusparseSp*_destroyDescr cusparseSetMat* cusparseSetPointerMode
     cusparseSetStream cusparse*SetStridedBatch cusparseCsrSetPointers cusparseSpMatSetAttribute"""
-_SPARSE_HANDLES = """
-    cusparseCreate cusparseCreateCoo cusparseCreateCsr cusparseCreateDn* cusparseCreateMatDescr
-    cusparseSpS[MV]_createDescr"""
+_SPARSE_HANDLES = "cusparseCreate cusparseCreateMatDescr cusparseSpS[MV]_createDescr"
+# How many of the first arguments it takes to include each pointer to an array.
+_DESCRIPTORS = {
+    "cusparseCreateCoo cusparseCreateCsr": 7,
+    "cusparseCreateDnMat": 5,
+    "cusparseCreateDnVec": 3,
+}
 # The index of the argument that gets the size of the workspace.
 _SIZE_QUERIES = {
     "cusparseSpMM_bufferSize cusparseSDDMM_bufferSize cusparseSpSM_bufferSize": 10,
@@ -136,12 +140,23 @@ def _install_cusparse(calls: Calls) -> None:
     calls.makes_handle(_SPARSE_HANDLES)
     calls.launches(_SPARSE_KERNELS)
     calls.succeed(_SPARSE_SETTINGS)
+    for names, count in _DESCRIPTORS.items():
+        calls.serve(names, size_query(_numbered(count), _describe))
     for names, index in _SIZE_QUERIES.items():
-        calls.serve(names, size_query("_ " * index + "size", _write_size))
+        calls.serve(names, size_query(f"{_numbered(index)} size", _write_size))
 
 
-def _write_size(size: int) -> None:
-    set_word(size, for_next_call(models.cusparse()))
+def _numbered(count: int) -> str:
+    return " ".join(f"argument{index}" for index in range(count))
+
+
+def _describe(**arguments: int) -> None:
+    result, *rest = arguments.values()
+    set_word(result, operands.describe(_native.new_handle(), rest))
+
+
+def _write_size(size: int, **arguments: int) -> None:
+    set_word(size, for_next_call(models.cusparse(operands.size(arguments.values()))))
 
 
 # These only launch kernels. Their scratch memory does not come from PyTorch's allocator.

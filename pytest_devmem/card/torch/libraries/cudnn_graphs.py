@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple, final
 
-from pytest_devmem.card.cards import Card
 from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.card.workspaces import cudnn
 from pytest_devmem.card.workspaces.models import Workspace
+from pytest_devmem.model.cards import Card
 
 ITEM_SIZES = {0: 4, 1: 8, 2: 2, 3: 1, 4: 4, 6: 1, 9: 2}  # by cudnnDataType_t
 _FLOAT, _DOUBLE = 0, 1
@@ -82,7 +82,9 @@ def choose_engine(graph: Descriptor, card: Card, fallback: bool) -> Engine:
 def _convolution(operands: list[Descriptor], card: Card, fallback: bool) -> Engine:
     data_type = operands[0].data_type
     has_tf32 = card.capability >= (8, 0)
-    if fallback or data_type == _DOUBLE or (data_type == _FLOAT and not has_tf32):
+    if fallback:
+        return Engine(Workspace(0, 0, 0, ""))
+    if data_type == _DOUBLE or (data_type == _FLOAT and not has_tf32):
         return Engine(cudnn.convolution(0))
     converted = sum(each.nbytes for each in operands if each.numbers[_STRIDES][1] != 1)
     return Engine(cudnn.convolution(converted), tensor_cores=True)

@@ -5,11 +5,11 @@ import math
 import struct
 from typing import NamedTuple, final
 
-from pytest_devmem.card.cards import Card
 from pytest_devmem.card.torch.calls import Calls, Int, set_int, set_word
 from pytest_devmem.card.torch.libraries.cudnn_graphs import ITEM_SIZES
 from pytest_devmem.card.torch.libraries.sizes import for_next_call
 from pytest_devmem.card.workspaces import cudnn
+from pytest_devmem.model.cards import Card
 
 _KERNELS = """
     cudnnBatchNormalizationForwardInference cudnnBatchNormalizationForwardTrainingEx

@@ -20,9 +20,12 @@ def for_next_call(workspace: Workspace) -> int:
 def for_plan(workspace: Workspace, added: int = 0) -> int:
     """The size to give PyTorch for a plan that it caches, and so never asks about again.
 
-    `added` is what the caller will add to that size before it allocates.
+    `added` is what the caller will add to that size before it allocates. A workspace with no name
+    is none at all.
     """
     estimate, low, high, name = workspace
+    if not name:
+        return 0
     total = Workspace(estimate + added, low + added, None if high is None else high + added, name)
     request, low, high, _ = models.recognisable(total)
     # Two plans may still meet in one size. The wider bounds then hold for both.

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, final
 
 import numpy
 
+from pytest_devmem.card.workspaces import operands
 from pytest_devmem.compute.libraries.cusparse.matrices import SparseMatrix, check_base
 from pytest_devmem.compute.libraries.operands import (
     CUDA_TYPES,
@@ -69,9 +70,8 @@ class Descriptors(Routines):
         rows, columns, nnz, major, minor, values, major_type, minor_type, base, kind = arguments
         check_base(base)
         types = _index_dtype(major_type), _index_dtype(minor_type), cuda_dtype(kind)
-        return self.sparse.add(
-            SparseMatrix(form, (rows, columns), nnz, major, minor, values, *types)
-        )
+        matrix = SparseMatrix(form, (rows, columns), nnz, major, minor, values, *types)
+        return operands.describe(self.sparse.add(matrix), (major, minor, values))
 
     createCsr = functools.partialmethod(_create, "csr")
     createCsc = functools.partialmethod(_create, "csc")
@@ -86,7 +86,8 @@ class Descriptors(Routines):
     def createDnMat(
         self, rows: int, columns: int, ld: int, values: int, kind: int, order: int
     ) -> int:
-        return self.dense.add(Dense(rows, columns, ld, values, cuda_dtype(kind), order))
+        matrix = Dense(rows, columns, ld, values, cuda_dtype(kind), order)
+        return operands.describe(self.dense.add(matrix), [values])
 
     def createDnVec(self, size: int, values: int, kind: int) -> int:
         return self.createDnMat(size, 1, size, values, kind, _COLUMN_MAJOR)

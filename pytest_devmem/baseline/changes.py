@@ -4,13 +4,14 @@ import difflib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from pytest_devmem.baseline.entries import Guard, site_key, site_sizes
+from pytest_devmem.baseline.entries import Guard, layer_key, layer_sizes, site_key, site_sizes
 from pytest_devmem.judge.callers import caller_lines
+from pytest_devmem.model import composition
 from pytest_devmem.model.results import DeviceResult, GrowthResult, SiteResult
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, printable
 
-_LISTED = 10
+_LISTED, _NAMED, _NOTABLE_SHARE = 10, 4, 0.05
 
 
 def change(before: int, after: int) -> str:
@@ -64,6 +65,35 @@ def grown_ops(usage: DeviceResult, old: Guard) -> tuple[GrowthResult, ...]:
     return tuple(GrowthResult(size, printable(name)) for name, size in grown.most_common())
 
 
+def _rises(now: Mapping[str, int], before: Mapping[str, int], growth: int) -> list[tuple[str, str]]:
+    """The names that hold notably more, largest rise first, each with its sizes in words."""
+    rises = Counter({name: size - before.get(name, 0) for name, size in now.items()})
+    return [
+        (name, f"{format_size(before.get(name, 0))} to {format_size(now[name])}")
+        for name, rise in rises.most_common(_NAMED)
+        if rise > max(0, growth) * _NOTABLE_SHARE
+    ]
+
+
+def in_model_terms(usage: DeviceResult, old: Guard) -> tuple[str, ...]:
+    """Sentences on the roles and the layers that grew. An older guard knows neither."""
+    growth, lines = usage.peak - old.peak, []
+    if roles := _rises(usage.composition, old.roles, growth) if old.roles else []:
+        listed = (f"{composition.title(role)}, {sizes}" for role, sizes in roles)
+        lines.append(f"roles that grew: {'; '.join(listed)}")
+    if layers := _rises(layer_sizes(usage), old.layers, growth) if old.layers else []:
+        listed = (f"{key}{_standing_out(key, usage)}, {sizes}" for key, sizes in layers)
+        lines.append(f"layers that grew: {'; '.join(listed)}")
+    if usage.never_used - old.never_used > max(0, growth) * _NOTABLE_SHARE:
+        lines.append(f"cause: {composition.never_used(usage.never_used)}")
+    return tuple(lines)
+
+
+def _standing_out(key: str, usage: DeviceResult) -> str:
+    own = [path for path in usage.modules if path != key and layer_key(path) == key]
+    return f" (the largest is {own[0]})" if own else ""
+
+
 def _rest(sizes: list[int], noun: str) -> Iterator[str]:
     if rest := sizes[_LISTED:]:
         yield f"  and +{format_size(sum(rest))} at {counted(len(rest), f'more {noun}')}"
@@ -71,6 +101,7 @@ def _rest(sizes: list[int], noun: str) -> Iterator[str]:
 
 def growth_lines(usage: DeviceResult, old: Guard) -> Iterator[str]:
     """The sites and ops that hold or allocate more than they did."""
+    yield from in_model_terms(usage, old)
     if sites := _grown(usage, old):
         yield "sites that grew:"
     callers, shared = caller_lines([site for site, _ in sites[:_LISTED]])

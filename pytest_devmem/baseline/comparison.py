@@ -6,7 +6,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pytest_devmem.baseline.changes import change, grown_ops, grown_sites, growth_lines
+from pytest_devmem.baseline.changes import (
+    change,
+    grown_ops,
+    grown_sites,
+    growth_lines,
+    in_model_terms,
+)
 from pytest_devmem.baseline.entries import (
     UNKNOWN_MODELS,
     Entry,
@@ -218,7 +224,12 @@ def compare(
     for index, item in enumerate(changes):
         if item.status == "grew":
             old, usage = pairs.get(item.subject) or (Guard(0), now[item.device])
-            changes[index] = replace(item, sites=grown_sites(usage, old), ops=grown_ops(usage, old))
+            changes[index] = replace(
+                item,
+                sites=grown_sites(usage, old),
+                ops=grown_ops(usage, old),
+                notes=in_model_terms(usage, old),
+            )
             blame[item.subject] = tuple(growth_lines(usage, old))
     status = min((item.status for item in changes), key=STATUSES.index, default="new")
     reason = _explain(status, first.until, stop)

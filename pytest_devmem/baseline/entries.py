@@ -1,5 +1,6 @@
 """What a baseline keeps of a test, and how that is made from the test's result."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 
@@ -43,6 +44,9 @@ class Guard(Record, frozen=True):
     total: Count | None = None  # of all allocations, if several threads made them
     children: "Guard | None" = None  # the largest child process, if one held anything
     arrays_only: bool = False  # It counts neither native memory nor child processes.
+    roles: dict[str, Count] = {}  # what the peak is made of  # noqa: RUF012
+    layers: dict[str, Count] = {}  # bytes at the peak, by `layer_key`  # noqa: RUF012
+    never_used: Count = 0  # as in `Usage`
 
 
 Entry = dict[str, Guard]  # by device; one that is not listed held nothing
@@ -57,6 +61,18 @@ def site_sizes(usage: DeviceResult) -> dict[str, int]:
     sizes = Counter[str]()
     for site in usage.sites:
         sizes[site_key(site)] += site.bytes
+    return dict(sizes)
+
+
+def layer_key(path: str) -> str:
+    """Every index is folded, since which repeats stand out can change from run to run."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", path)
+
+
+def layer_sizes(usage: DeviceResult) -> dict[str, int]:
+    sizes = Counter[str]()
+    for path, roles in usage.modules.items():
+        sizes[layer_key(path)] += sum(roles.values())
     return dict(sizes)
 
 
@@ -123,4 +139,7 @@ def _guard(usage: DeviceResult, models: str | None) -> Guard:
         unmodelled_peak=usage.unmodelled_peak,
         thread_peaks=usage.thread_peaks,
         total=None if usage.thread_peaks is None else usage.total,
+        roles=usage.composition,
+        layers=layer_sizes(usage),
+        never_used=usage.never_used,
     )

@@ -5,12 +5,12 @@ give differently. The judge later decides what each of them means for a budget.
 """
 
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from pytest_devmem import _native
 from pytest_devmem.errors import EndlessRead, NotSimulated, Undecided
 from pytest_devmem.measure import scope, sites
-from pytest_devmem.model.caveats import Computed, Doubt
+from pytest_devmem.model.caveats import Computed, Doubt, Extra
 
 # How often one line may read zeros before it counts as a loop that waits on a value.
 _PATIENCE, _TRUSTING_PATIENCE = 1_000, 200_000
@@ -98,6 +98,14 @@ def note_free_memory_read(spread: int | None) -> None:
     current = scope.current()
     where = current.computed.free_memory or current.doubt_here("").where
     current.add_computed(Computed(free_memory=where, free_spread=spread))
+
+
+def note_extra(kind: Literal["communicators", "timed"], size: tuple[int, int, int]) -> None:
+    """The running code needs memory that no block stands for. See `Extra`."""
+    current = scope.current()
+    if all((each.kind, each.size) != (kind, size) for each in current.computed.extras):
+        extra = Extra(kind, current.doubt_here("").where, size)
+        current.add_computed(Computed(extras=frozenset([extra])))
 
 
 def note_overflow(detail: str) -> None:

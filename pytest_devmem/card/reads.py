@@ -43,14 +43,6 @@ def reading_frame() -> FrameType | None:
     return frame
 
 
-def variables_of(frame: FrameType) -> dict[str, Any]:
-    """A copy of a running frame's local variables."""
-    variables = dict(frame.f_locals)
-    if sys.version_info < (3, 13):
-        frame.f_locals.clear()  # a snapshot, which would keep the arrays alive
-    return variables
-
-
 def explaining_a_failure() -> bool:
     """A failed assert prints its arrays. That read must not turn the failure into a skip."""
     frame = reading_frame()

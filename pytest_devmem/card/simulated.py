@@ -62,6 +62,7 @@ class SimulatedCard:
         self, model: Card, cards: SimulatedCards, context: Figure, engine: Engine | None
     ) -> None:
         self.model, self.gpus, self.engine = model, cards.number, engine
+        self.world_size = cards.world_size
         self.name, self.total = f"{model.name} (simulated)", cards.capacity or model.memory
         self.attributes = facts = model.attributes()
         limits = _native.LaunchLimits(

@@ -18,15 +18,39 @@ from pytest_devmem.measure.runtime import Runtime, SimulatedCards
 from pytest_devmem.model.cards import DEFAULT_CARD, Card
 from pytest_devmem.model.measurement import Figure
 
+_CARDS_IN_A_HOST = 8
+
 
 def can_simulate() -> bool:
     """Whether a library that can run on the simulated card is installed."""
     return any(map(is_importable, ("cupy", "torch")))
 
 
-def start_dry_run(card: Card | None = None, capacity: int | None = None, gpus: int = 1) -> None:
+def start_dry_run(
+    card: Card | None = None,
+    capacity: int | None = None,
+    gpus: int = 1,
+    world_size: int | None = None,
+) -> None:
     """With no card and no capacity, it is an H100 whose memory never runs out."""
-    simulate(card, capacity, gpus, None)
+    simulate(card, capacity, gpus, world_size, None)
+
+
+def _as_rank_zero(world_size: int) -> dict[str, str]:
+    """The variables that torchrun would set. No server listens on that port."""
+    local = min(world_size, _CARDS_IN_A_HOST)
+    sizes = {"WORLD": world_size, "ROLE_WORLD": world_size, "LOCAL_WORLD": local}
+    sizes["GROUP_WORLD"] = -(-world_size // local)
+    return {
+        **{f"{name}_SIZE": str(size) for name, size in sizes.items()},
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"), "0"),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "29500",
+        "TORCHELASTIC_RUN_ID": "none",
+        # gloo then makes its groups without looking for their other ranks.
+        "TORCH_GLOO_LAZY_INIT": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
 
 
 def _meant_for_real_cards(gpus: int) -> str | None:
@@ -38,7 +62,13 @@ def _meant_for_real_cards(gpus: int) -> str | None:
     return None if first in map(str, range(gpus)) else listed
 
 
-def simulate(card: Card | None, capacity: int | None, gpus: int, engine: Engine | None) -> None:
+def simulate(
+    card: Card | None,
+    capacity: int | None,
+    gpus: int,
+    world_size: int | None,
+    engine: Engine | None,
+) -> None:
     """Puts a simulated card under the libraries, or raises Unsupported."""
     compute_limit = engine.limit if engine else None
     # A capacity that the user has chosen is all usable, so no context is taken from it.
@@ -46,7 +76,7 @@ def simulate(card: Card | None, capacity: int | None, gpus: int, engine: Engine 
     capacity, card = capacity or (card.memory if card else None), card or DEFAULT_CARD
     known = runtime.current().cards or runtime.inherited
     visible, shared_at = _meant_for_real_cards(gpus), known.shared_at if known else ""
-    cards = SimulatedCards(card.name, gpus, capacity, visible, fingerprint(), shared_at)
+    cards = SimulatedCards(card.name, gpus, capacity, visible, fingerprint(), shared_at, world_size)
     wanted = Runtime(cards, engine is not None, compute_limit)
     if runtime.current() == wanted:
         return
@@ -68,6 +98,8 @@ def simulate(card: Card | None, capacity: int | None, gpus: int, engine: Engine 
     if cards.real_visible is not None:
         simulated.shared.disregard(cards.real_visible)
     os.register_at_fork(after_in_child=simulated.shared.after_fork)
+    if world_size and not runtime.inherited:
+        os.environ.update(_as_rank_zero(world_size))
     runtime.card = simulated.shared
     runtime.install(
         wanted._replace(cards=cards._replace(shared_at=simulated.shared.occupancy.path))

@@ -116,8 +116,9 @@ class Values:
             return found
         with self._lock:
             if fill := self._unknown_in(span).fill:
+                whole = ByteRange(found.parts[0].start, len(found.parts[0]))
+                self.forget(whole)  # It stays so if the fill fails.
                 fill()
-                self.learn(ByteRange(found.parts[0].start, len(found.parts[0])))
         return self._unknown_in(span)
 
     def holds_placeholders(self, span: ByteRange) -> bool:
@@ -201,6 +202,8 @@ class Values:
 
     def put_off(self, span: ByteRange, fill: Callable[[], object]) -> bool:
         """Has `fill` write the span only once something needs it. False if it must be done now.
+
+        The fill reports what it has written, as any work does.
 
         A large model's first weights would otherwise be drawn in full, and then never used.
         """

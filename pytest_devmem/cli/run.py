@@ -15,12 +15,13 @@ from msgspec.structs import replace
 from pytest_devmem import reports
 from pytest_devmem.api.check import Check, Policy
 from pytest_devmem.backends.torch import steps
+from pytest_devmem.card import foreign
 from pytest_devmem.cli import scripts
 from pytest_devmem.cli.arguments import AddParser
 from pytest_devmem.cli.scripts import CANNOT_TELL, Job
 from pytest_devmem.errors import EndlessRead, Undecided
 from pytest_devmem.judge import fitting, messages
-from pytest_devmem.measure import room, scope
+from pytest_devmem.measure import room, runtime, scope
 from pytest_devmem.measure.environment import environment, summary
 from pytest_devmem.measure.explain import out_of_memory
 from pytest_devmem.model.budgets import Verdict
@@ -77,8 +78,10 @@ class _Run:
         except (Exception, EndlessRead, KeyboardInterrupt) as error:
             traceback.print_exc()
             in_doubt = scope.current().doubt and not scope.current().trusted
-            cannot_tell = in_doubt or isinstance(error, (Undecided, EndlessRead))
-            self._error, self._status = error, CANNOT_TELL if cannot_tell else 1
+            ours = runtime.current().simulated and foreign.as_not_simulated(error)
+            self._error = ours or error
+            cannot_tell = in_doubt or isinstance(self._error, (Undecided, EndlessRead))
+            self._status = CANNOT_TELL if cannot_tell else 1
         return self._finish()
 
     def _stopped(self) -> None:

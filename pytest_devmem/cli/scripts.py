@@ -19,7 +19,7 @@ from pytest_devmem.errors import FileRefused
 from pytest_devmem.measure import scope
 from pytest_devmem.measure.imports import source_paths
 from pytest_devmem.model.cards import find_card
-from pytest_devmem.model.sizes import parse_size
+from pytest_devmem.model.sizes import parse_positive, parse_size
 from pytest_devmem.model.text import printable
 from pytest_devmem.processes import parent
 
@@ -56,12 +56,6 @@ class Job(NamedTuple):
             raise FileRefused(str(error)) from None
 
 
-def _positive(text: str) -> int:
-    if not (text.isdecimal() and int(text)):
-        raise ValueError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
 def _memory(text: str) -> int:
     if not (size := parse_size(text)):
         raise ValueError("a card needs more than 0 bytes")
@@ -77,8 +71,9 @@ def add_options(parser: argparse.ArgumentParser, target: str) -> None:
     add("--gpu", type=checked(find_card), metavar="CARD", help="the card to simulate, such as l4")
     add("--gpu-memory", type=checked(_memory), metavar="SIZE", help="its usable memory")
     add("--gpus", type=int, default=1, choices=range(1, 64), metavar="N", help="how many cards")
+    add("--world-size", type=checked(parse_positive), metavar="N", help="be rank 0 of N like ranks")
     add("--trust-estimates", action="store_true", help="go on past unknown values")
-    add("--steps", type=checked(_positive), metavar="N", help="end after N optimiser steps")
+    add("--steps", type=checked(parse_positive), metavar="N", help="end after N optimiser steps")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, with its arguments")
     add("target", nargs="?", metavar=target)
     add("arguments", nargs=argparse.REMAINDER)
@@ -100,14 +95,16 @@ def start(chosen: argparse.Namespace, job: Job) -> Devmem:
     sys.argv = [job.target, *job.arguments]
     sys.path[0] = os.path.dirname(job.file)
     job.check()
-    cards = chosen.gpu, chosen.gpu_memory, chosen.gpus
+    cards = chosen.gpu, chosen.gpu_memory, chosen.gpus, chosen.world_size
     if chosen.emulate:
         progress = functools.partial(print, "devmem:", file=sys.stderr)
         start_emulation(*cards, chosen.emulate_limit, progress=progress)
     elif chosen.dry_run:
         start_dry_run(*cards)
-    elif chosen.gpu or chosen.gpu_memory:
-        raise FileRefused("--gpu and --gpu-memory choose a simulated card: add --emulate")
+    elif chosen.gpu or chosen.gpu_memory or chosen.world_size:
+        raise FileRefused(
+            "--gpu, --gpu-memory and --world-size need a simulated card: add --emulate"
+        )
     if chosen.dry_run or chosen.emulate:
         scope.root().trusted = chosen.trust_estimates
     return Devmem()

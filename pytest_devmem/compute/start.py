@@ -29,6 +29,7 @@ def start_emulation(
     card: Card | None = None,
     capacity: int | None = None,
     gpus: int = 1,
+    world_size: int | None = None,
     limit: int | None = None,
     *,
     progress: Callable[[str], object] | None = None,
@@ -36,14 +37,14 @@ def start_emulation(
 ) -> None:
     """Starts a dry run in which kernels and libraries compute their values on the CPU.
 
-    `card`, `capacity` and `gpus` are as for `start_dry_run`. Work on a block of more than `limit`
+    The first four arguments are as for `start_dry_run`. Work on a block of more than `limit`
     bytes is left out, and its results are unknown. `progress` is given a line of text now and
     then while a cold run compiles. `wrap` adds rules to the runtime's and the driver's calls, such
     as errors that stick. Raises Unsupported, with what to install if anything is missing.
     """
     has_only_torch = is_importable("torch") and not is_importable("cupy")
     builder = None if has_only_torch else _builder(progress)
-    simulate(card, capacity, gpus, Emulator(limit, builder, wrap))
+    simulate(card, capacity, gpus, world_size, Emulator(limit, builder, wrap))
 
 
 def _builder(progress: Callable[[str], object] | None) -> "Builder":

@@ -100,7 +100,8 @@ def figure_for(budget: Budget, measurement: Measurement, device: str) -> Figure:
 
 def _reserved(usage: Usage) -> Figure:
     """A pool keeps a workspace's block, so each guess counts, and not only those at the peak."""
-    value, sizes = max(usage.reserved, usage.peak), [guess.size for guess in usage.guesses]
+    value = max(usage.reserved, usage.peak)
+    sizes = [guess.size for guess in usage.guesses if guess.kind != "communicators"]
     if usage.peak_high is None:
         return Figure(value, usage.peak_low, None)
     less = max(usage.peak - usage.peak_low, sum(size.value - size.low for size in sizes))

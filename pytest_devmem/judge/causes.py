@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from pytest_devmem.model import composition
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.measurement import Cache, Site, ThreadUsage, Usage
 from pytest_devmem.model.sizes import format_size
@@ -43,6 +44,8 @@ def _of_peak(verdict: Verdict, usage: Usage) -> Iterator[str]:
             "within the budget. PyTorch takes a smaller one when memory is short, so `fits` says "
             "whether the job runs in that much."
         )
+    if usage.never_used and _matters(usage.never_used, verdict):
+        yield composition.never_used(usage.never_used)
     if _matters(sum(site.bytes for site in usage.collected), verdict):
         yield _garbage(usage.collected)
     older = [thread for thread in usage.threads if thread.older]

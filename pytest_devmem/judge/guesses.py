@@ -19,6 +19,8 @@ def _spread(guess: Guess) -> float:
 def _bears_on(guess: Guess, budget: Budget) -> bool:
     if guess.steers:
         return True
+    if guess.kind == "communicators":
+        return False
     if budget.kind == "max_transfer":
         return guess.transferred > 0
     if guess.size.high is None:
@@ -43,12 +45,10 @@ def behind(verdict: Verdict) -> str:
         # A workspace that was freed well below the peak cannot have opened the question.
         guesses = [guess for guess in guesses if guess.at_high or guess.size.high is None]
     context = occupied.context if is_fits and occupied else measurement.context
-    if (
-        context
-        and context.low != context.high
-        and (is_fits or (verdict.text and usage.may_overflow))
-    ):
-        guesses.append(Guess("context", "", Location("", 0), context))
+    if is_fits or (verdict.text and usage.may_overflow):
+        guesses += [g for each in usages for g in each.guesses if g.kind == "communicators"]
+        if context and context.low != context.high:
+            guesses.append(Guess("context", "", Location("", 0), context))
     return describe(guesses)
 
 
@@ -80,6 +80,10 @@ def _phrase(guess: Guess) -> str:
         copied = f"{format_size(guess.transferred)} copied"
         return f"the retries of {guess.name} at {guess.where} (up to {most} and {copied})"
     extent = f"about {format_size(value)}, from {format_size(low)} to {top}"
+    if guess.kind == "communicators":
+        return f"NCCL's own buffers ({extent})"
+    if guess.kind == "timed":
+        return f"what Inductor chooses by timing kernels at {guess.where} ({extent})"
     if guess.kind == "context":
         return f"CUDA's context ({extent})"
     return f"the workspace of {guess.name or 'a library'} at {guess.where} ({extent})"

@@ -12,7 +12,7 @@ from pytest_devmem.model.measurement import Blocks, Figure, Site, Usage
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, printable, width
 
-_SITES, _PARTS = 8, 4
+_SITES, _PARTS, _LAYERS = 8, 4, 5
 _NOUNS = {
     "max_leak": "leak",
     "max_allocations": "allocations",
@@ -72,13 +72,20 @@ def describe_range(figure: Figure) -> str:
 
 
 def composition_lines(usage: Usage) -> Iterator[str]:
-    """A line for each part of the peak, under a heading, if the parts are known."""
+    """A line for each part of the peak and for its largest layers, where those are known."""
     if usage.composition:
         yield "the peak is made of:"
         sizes = [format_size(size) for _, size in usage.composition]
         for text, (part, size) in zip(sizes, usage.composition, strict=True):
             share = f"{size / usage.peak:.0%}"
             yield f"  {text:>{max(map(len, sizes))}}  {share:>4}  {composition.title(part)}"
+    shown = usage.modules[:_LAYERS]
+    totals = [sum(size for _, size in roles) for _, roles in shown]
+    yield from ["the largest layers:"] if shown else []
+    for (path, roles), total in zip(shown, totals, strict=True):
+        text, share = format_size(total), f"{total / usage.peak:.0%}"
+        parts = composition.describe(roles[:3]) if roles[1:] else [composition.title(roles[0][0])]
+        yield f"  {text:>8}  {share:>4}  {printable(path)}: {', '.join(parts)}"
 
 
 def peak_lines(usage: Usage) -> Iterator[str]:

@@ -140,6 +140,10 @@ class Backend:
         """Where the data of `candidate` lies, if it is one of the library's arrays."""
         return None
 
+    def kept_by(self, candidate: object) -> tuple[list[object], list[object]]:
+        """What an object keeps alive unseen by the collector: as its parts, and as a graph."""
+        return [], []
+
     def cached_blocks(self) -> dict[int, str]:
         """Addresses that the library keeps on purpose, with a label. They are no leaks."""
         return {}

@@ -23,7 +23,12 @@ def summary(trusted: bool) -> str:
     memory = format_size(cards.capacity) if cards.capacity else "no memory limit"
     trust = ", trusting estimates" if trusted else ""
     simulated = counted(cards.number, f"simulated {cards.name}")
-    return f"{devices}; {_simulation()} on {simulated}, {memory}{trust}"
+    return f"{devices}; {_simulation()} on {simulated}, {memory}{_world()}{trust}"
+
+
+def _world() -> str:
+    cards = runtime.current().cards
+    return f", rank 0 of {cards.world_size}" if cards and cards.world_size else ""
 
 
 def _simulation() -> str:
@@ -51,7 +56,7 @@ def name() -> str:
     card = _card()
     if card is None:
         return ", ".join(["no GPU", *major_versions("numpy")])
-    mode = f"{_simulation()} {card}" if runtime.current().simulated else card
+    mode = f"{_simulation()} {card}{_world()}" if runtime.current().simulated else card
     return ", ".join([mode, *major_versions("cupy", "numpy")])
 
 

@@ -70,6 +70,15 @@ def when_imported(name: str, callback: Callable[[], None], *, first: bool = Fals
         keep_watching()
 
 
+def patch_on_import(name: str, patch: Callable[[Any], object]) -> None:
+    """Gives the module to `patch`, now or after its import."""
+
+    def call() -> None:
+        patch(sys.modules[name])
+
+    when_imported(name, call)
+
+
 def before_import(name: str, callback: Callable[[], None]) -> None:
     """Calls back when the module is first looked for. The callback must not import it."""
     _before[name] = callback

@@ -16,6 +16,7 @@ class SimulatedCards(NamedTuple):
     real_visible: str | None = None  # a value of CUDA_VISIBLE_DEVICES that was meant for real cards
     models: str = ""  # identifies the workspace models, whose figures change between releases
     shared_at: str = ""  # the file through which child processes share their memory
+    world_size: int | None = None  # This process is rank 0 of so many, which all do as it does.
 
 
 class Runtime(NamedTuple):

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
+from typing import Any
 
 from pytest_devmem import _native
 from pytest_devmem._native import Author, Category, Role
@@ -186,3 +187,11 @@ def short_path(file: str) -> str:
         if base and file.startswith(os.path.join(base, "")):
             return os.path.relpath(file, base)
     return os.path.basename(file)
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of a running frame's local variables."""
+    variables = dict(frame.f_locals)
+    if sys.version_info < (3, 13):
+        frame.f_locals.clear()  # a snapshot, which would keep the arrays alive
+    return variables

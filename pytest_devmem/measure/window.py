@@ -5,16 +5,17 @@ import functools
 import gc
 import itertools
 import threading
+from collections.abc import Iterable
 from typing import final
 
 from pytest_devmem import _native
-from pytest_devmem.measure import groups, op_hooks, runtime, scope
+from pytest_devmem.measure import groups, modules, op_hooks, runtime, scope
 from pytest_devmem.measure.backend import External
 from pytest_devmem.measure.explain.leaks import find_leaks
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.measure.sites import location, op_name
 from pytest_devmem.measure.watches import Watches, add_leak, combine
-from pytest_devmem.model.caveats import Unseen
+from pytest_devmem.model.caveats import Extra, Unseen
 from pytest_devmem.model.composition import Composition, compose
 from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
 from pytest_devmem.model.measurement import (
@@ -33,6 +34,7 @@ from pytest_devmem.model.measurement import (
 
 _NO_OPS = (Unseen(CPU, op_hooks.OFF, "op"), Unseen(EACH_GPU, op_hooks.OFF, "op"))
 _OPTIONAL = _native.Purpose.convolution_workspace.value
+_IN_GRAPH = _native.Purpose.in_graph.value
 _with_curves: list[_native.Window] = []  # the open windows that keep a timeline
 
 
@@ -144,7 +146,8 @@ class Window:
         if not (rows or reports or default or leaks or simulated or registry.unseen or gpus_used()):
             return _nothing(self.label, registry.gpu_count(), _unseen_ops())
 
-        usages = {NAMES[row.device]: self._usage(row) for row in rows}
+        ran_backward = any(op.name == "backward" for row in rows if row.purposes for op in row.ops)
+        usages = {NAMES[row.device]: self._usage(row, ran_backward=ran_backward) for row in rows}
         unseen = [*registry.unseen, *_unseen_ops()]
         for item in reports:
             if isinstance(item, Unseen):
@@ -207,11 +210,16 @@ class Window:
     def _ops(self, row: _native.UsageRow) -> tuple[OpUsage, ...]:
         return tuple([OpUsage(*op[:-1], self._figure(op.peak, row.slack)) for op in row.ops])
 
-    def _usage(self, row: _native.UsageRow) -> Usage:
+    def _usage(self, row: _native.UsageRow, *, ran_backward: bool) -> Usage:
         guesses = [*map(guess_of, row.guesses)]
         if steering := self._steering():
             guesses += steering
             row = _widened(row, None if self.scope.doubt else _spread(steering))
+        extras = _largest_of_each_kind(self.scope.computed.extras if row.device else ())
+        guesses += extras.values()
+        if timed := extras.get("timed"):
+            row = _with_timing(row, timed.size)
+        outside = extras["communicators"].size.high if "communicators" in extras else 0
         device, peak = NAMES[row.device], self._figure(row.peak, row.slack)
         stacks = self._stacks
         timeline = groups.timeline_of(row.timeline) if row.timeline else Timeline()
@@ -235,7 +243,7 @@ class Window:
             unmodelled_peak=row.peak.unmodelled,
             composition=_composition(row.purposes) if row.purposes else (),
             guesses=tuple(guesses),
-            may_overflow=_may_overflow(row),
+            may_overflow=_may_overflow(row, outside or 0),
             timeline=timeline,
             threads=groups.threads_of(row.at_peak, self._older_threads, stacks=stacks),
             collected=groups.sites_of(collected, stacks=stacks) if collected else (),
@@ -244,6 +252,8 @@ class Window:
             reserved=max(row.pooled - self._older_pools.get(row.device, 0), peak.value),
             pooled=row.pooled,
             optional=row.purposes[_OPTIONAL] if row.purposes else 0,
+            modules=modules.by_path(row.modules) if row.modules else (),
+            never_used=row.purposes[_IN_GRAPH] if row.purposes and not ran_backward else 0,
         )
 
 
@@ -257,6 +267,17 @@ def _widened(row: _native.UsageRow, spread: int | None) -> _native.UsageRow:
         return row._replace(estimated=True, slack=None)
     peak = row.peak._replace(low=max(row.peak.low, row.peak.unmodelled - spread))
     return row._replace(estimated=True, slack=row.slack + spread, peak=peak)
+
+
+def _largest_of_each_kind(extras: Iterable[Extra]) -> dict[str, Guess]:
+    ordered = sorted(extras, key=lambda each: each.size[2])
+    return {kind: Guess(kind, "", where, Figure(*size)) for kind, where, size in ordered}
+
+
+def _with_timing(row: _native.UsageRow, timed: Figure) -> _native.UsageRow:
+    peak = row.peak._replace(low=max(0, row.peak.low - (timed.value - timed.low)))
+    slack = None if row.slack is None else row.slack + (timed.high or 0) - timed.value
+    return row._replace(estimated=True, peak=peak, slack=slack)
 
 
 def _in_use(usages: dict[str, Usage]) -> tuple[str, ...]:
@@ -287,10 +308,10 @@ def guess_of(row: _native.GuessRow) -> Guess:
     )
 
 
-def _may_overflow(row: _native.UsageRow) -> bool:
+def _may_overflow(row: _native.UsageRow, outside_pools: int) -> bool:
     if not (row.device and runtime.current().simulated and (room := runtime.room()).bytes):
         return False
-    most = max(row.pooled, row.fullest_high + (row.slack or 0)) + room.context[2]
+    most = max(row.pooled, row.fullest_high + (row.slack or 0)) + room.context[2] + outside_pools
     # Managed memory can take the estimate itself past the capacity, and does not run out.
     return row.fullest <= room.bytes < most
 

@@ -1,6 +1,6 @@
 """The reasons why a measurement may not be the whole truth."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pytest_devmem.model.locations import Location
 
@@ -33,6 +33,17 @@ class Assumption(NamedTuple):
         return f"assumed {self.value} at {self.where}"
 
 
+class Extra(NamedTuple):
+    """Memory that a model sized and that is no block, with its estimate and its two bounds.
+
+    NCCL's "communicators" lie outside the pools. What is "timed" is a choice between two plans.
+    """
+
+    kind: Literal["communicators", "timed"]
+    where: Location
+    size: tuple[int, int, int]
+
+
 class Computed(NamedTuple):
     """What a stretch of code had to do with values that the simulated card came up with."""
 
@@ -42,6 +53,7 @@ class Computed(NamedTuple):
     free_memory: Location | None = None  # the first look at how much of a card is free
     blocks: frozenset[tuple[int, int]] = frozenset()  # ranges of the serials that it allocated
     free_spread: int | None = 0  # how far that look may move a peak; None if it decided a branch
+    extras: frozenset[Extra] = frozenset()
 
     def of_free_memory(self) -> "Computed":
         """Only the look at the free memory, whose result the code may keep for long."""
@@ -57,6 +69,7 @@ class Computed(NamedTuple):
             self.free_memory or other.free_memory,
             self.blocks | other.blocks,
             None if own is None or others is None else max(own, others),
+            self.extras | other.extras,
         )
 
 

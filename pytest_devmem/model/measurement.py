@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, final, get_args
 
 from pytest_devmem.model import devices
 from pytest_devmem.model.caveats import Assumption, Child, Doubt, Unseen
-from pytest_devmem.model.composition import Composition
+from pytest_devmem.model.composition import Composition, Modules
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.locations import ArrayType, Location
 
@@ -126,10 +126,20 @@ class Guess(NamedTuple):
     that was left out. A "lingering" block is freed, but another stream may still be using it.
     After a look at "free memory", a size may have been derived from it, and has its range. If it
     has decided a branch, that range has no bound. Nor has that of the "zeros" that an earlier test
-    was given, and could have kept. The "context" only bears on whether a card is full.
+    was given, and could have kept. The "context" and NCCL's "communicators" only bear on
+    whether a card is full. Inductor would have "timed" two plans, of which one was taken.
     """
 
-    kind: Literal["workspace", "retry", "lingering", "free memory", "zeros", "context"]
+    kind: Literal[
+        "workspace",
+        "retry",
+        "lingering",
+        "free memory",
+        "zeros",
+        "context",
+        "communicators",
+        "timed",
+    ]
     name: str
     where: Location
     size: Figure
@@ -191,6 +201,8 @@ class Usage(NamedTuple):
     reserved: int = 0
     pooled: int = 0  # the most that the pools had taken from the card, for older blocks too
     optional: int = 0  # the part of the peak that is a convolution's workspace
+    modules: Modules = ()  # as `Measurement.modules`, in pairs
+    never_used: int = 0  # the part that autograd recorded, if no backward pass ran
 
     @property
     def peak_range(self) -> Figure:
@@ -352,6 +364,15 @@ class Measurement:
         parts are left out, and so is everything if nearly all of the peak is "other".
         """
         return dict(self._largest.composition)
+
+    @property
+    def modules(self) -> dict[str, dict[str, int]]:
+        """The peak's bytes by the path of a `torch.nn.Module` and by role, largest first.
+
+        Each has only its own, and not its children's. Repeats that are alike are added up under a
+        path such as "layers.*.mlp", and a whole model goes by its class.
+        """
+        return {path: dict(roles) for path, roles in self._largest.modules}
 
     @property
     def basis(self) -> Basis:

@@ -127,6 +127,8 @@ class DeviceResult(Record, frozen=True):
     thread_peaks: Count | None = None  # the sum of each thread's own peak, if others allocated
     arrays_peak: Count | None = None  # only where memory outside arrays raised the peak
     reserved: Count | None = None  # only on a GPU
+    modules: dict[str, dict[str, Count]] = {}  # the largest, by path and role
+    never_used: Count = 0
 
 
 NO_MEMORY = DeviceResult(0, 0, 0, 0, 0, 0, "measured", ())  # Most tests allocate no array.
@@ -238,6 +240,7 @@ class ChangeResult(Record, frozen=True):
     ops: tuple[GrowthResult, ...] = ()
     # The peaks are not the call phase's own, but those of this part of the test.
     part: Part | None = None
+    notes: tuple[str, ...] = ()  # sentences on the growth, such as the roles and layers that grew
 
     @property
     def subject(self) -> str:

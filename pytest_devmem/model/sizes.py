@@ -83,6 +83,13 @@ def parse_count(count: object) -> int:
     return int(count)
 
 
+def parse_positive(text: str) -> int:
+    """A count from a command line. Raises ValueError unless it is from 1 to a million."""
+    if not (text.isdecimal() and 1 <= int(text) <= 10**6):
+        raise ValueError(f"{text!r} is not a whole number from 1 to 1000000")
+    return int(text)
+
+
 def format_size(size: int) -> str:
     """Three significant digits: "3.00 GiB", "512 MiB", "40 B"."""
     if abs(size) < 1024:

@@ -23,7 +23,7 @@ from pytest_devmem.model.results import (
 )
 from pytest_devmem.model.text import printable
 
-_PARTS, _STACKS, _CHILDREN, SOURCE_LENGTH = 8, 32, 16, 200
+_PARTS, _STACKS, _CHILDREN, _MODULES, SOURCE_LENGTH = 8, 32, 16, 100, 200
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -112,6 +112,8 @@ def device_result(usage: Usage) -> DeviceResult:
         thread_peaks=usage.thread_peaks,
         arrays_peak=usage.arrays_peak if usage.arrays_peak != usage.peak else None,
         reserved=None if usage.device == CPU else max(usage.reserved, usage.peak),
+        modules={printable(path): dict(roles) for path, roles in usage.modules[:_MODULES]},
+        never_used=usage.never_used,
     )
 
 

@@ -62,7 +62,7 @@ def _prepare(config: pytest.Config, arguments: object) -> None:
         from pytest_devmem.measure import op_hooks
 
         op_hooks.turn_off()
-    if chosen.dry_run or chosen.emulate or chosen.spread_gpus:
+    if chosen.dry_run or chosen.emulate or chosen.spread_gpus or chosen.world_size:
         from pytest_devmem.plugin import hardware
 
         hardware.prepare(config, chosen)

@@ -34,6 +34,8 @@ def prepare(config: pytest.Config, options: Options) -> None:
     if options.dry_run or options.emulate:
         options.dry_run = _simulate(config, options)
         options.emulate = options.emulate and options.dry_run
+    if options.world_size and not (options.dry_run or why_no_native_module()):
+        raise pytest.UsageError("--devmem-world-size needs a simulated card: add --devmem-emulate")
 
 
 def _simulate(config: pytest.Config, options: Options) -> bool:
@@ -47,7 +49,7 @@ def _simulate(config: pytest.Config, options: Options) -> bool:
     asked = {name for name in ("dry_run", "emulate") if getattr(options, name)}
     if asked <= options.automatic and not can_simulate():
         return False
-    cards = options.gpu, options.gpu_memory, options.gpus
+    cards = options.gpu, options.gpu_memory, options.gpus, options.world_size
     try:
         if options.emulate:
             from pytest_devmem.compute.start import start_emulation

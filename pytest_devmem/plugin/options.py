@@ -33,6 +33,7 @@ class Options:
     gpus = 1
     gpu: "Card | None" = None
     gpu_memory: int | None = None
+    world_size: int | None = None
     allocator: str | None = None
     max_peak: int | None = None
     device: str | None = None
@@ -158,6 +159,7 @@ OPTIONS = (
     _Option("gpu", _lazy("model.cards", "find_card"), "CARD", "the card to simulate, such as l4"),
     _Option("gpu_memory", _memory, "SIZE", "the simulated card's memory"),
     _Option("gpus", _gpus, "N", "how many cards to simulate"),
+    _Option("world_size", _lazy("model.sizes", "parse_positive"), "N", "be rank 0 of N like ranks"),
     _Option("trust_estimates", _boolean, None, "judge a dry run as if it were real"),
     _Option("save", _boolean, None, "record the peaks of tests that do not fail in the baseline"),
     _Option("prune", _boolean, None, "save, and remove every entry that this run did not measure"),

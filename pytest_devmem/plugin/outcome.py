@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import pytest
 
 from pytest_devmem import _native
+from pytest_devmem.card import foreign
 from pytest_devmem.errors import (
     BudgetExceeded,
     EndlessRead,
@@ -85,6 +86,8 @@ def conclude(
     """What a phase raises, given what the test's code raised in it and the verdicts so far."""
     if known.simulated and isinstance(own, RuntimeError):
         own = _behind_pytorchs(own)
+    if known.simulated and own is not None:
+        own = foreign.as_not_simulated(own) or own
     own = _interrupted_breach(own) or own
     raised = _classify(own)
     # Printing another exception could read the arrays that it holds.

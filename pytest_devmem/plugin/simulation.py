@@ -9,6 +9,7 @@ from typing import Any, final
 import pytest
 
 from pytest_devmem import _native
+from pytest_devmem.card import foreign
 from pytest_devmem.card.import_reads import ImportReads
 from pytest_devmem.card.user_files import Rollback
 from pytest_devmem.judge.messages import skip_reason
@@ -25,6 +26,14 @@ from pytest_devmem.plugin.stopping import Stopper
 _READS = pytest.StashKey["CollectionReads"]()
 _DOUBT = pytest.StashKey[Doubt]()
 _COMPUTED = pytest.StashKey[Computed]()
+
+
+def _not_simulated(report: Any) -> Exception | None:
+    """Why a module could not be imported, if that is its own search for a card."""
+    info = getattr(getattr(report, "call", None), "excinfo", None)
+    # pytest wraps an ImportError in an error of its own.
+    errors = filter(None, (info.value, info.value.__cause__) if info else ())
+    return next(filter(None, map(foreign.as_not_simulated, errors)), None)
 
 
 @final
@@ -82,6 +91,8 @@ class CollectionReads:
         if report.failed and not self._trusted and (doubt := self._doubt_above(collector)):
             report.outcome = "skipped"
             report.longrepr = (str(collector.path), 1, f"Skipped: {skip_reason((), doubt)}")
+        elif report.failed and (why := _not_simulated(report)):
+            report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"Skipped: {why}")
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -94,9 +94,9 @@ def _simulate(parents: runtime.Runtime) -> None:
     if parents.emulated:
         from pytest_devmem.compute.start import start_emulation
 
-        start_emulation(card, cards.capacity, cards.number, parents.compute_limit)
+        start_emulation(card, cards.capacity, cards.number, cards.world_size, parents.compute_limit)
     else:
-        start_dry_run(card, cards.capacity, cards.number)
+        start_dry_run(card, cards.capacity, cards.number, cards.world_size)
     if _follower:
         _follower.guard_files()
 

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "attribution/modules.hpp"
+
 namespace devmem {
 namespace {
 
@@ -15,6 +17,7 @@ bool in_backward(const Thread& thread) {
 }
 
 Purpose purpose_now(const Thread& thread, bool helping) {
+  if (thread.purpose != Purpose::none) return thread.purpose;
   // A checkpoint's second forward pass and an optimiser's closure turn gradients on again.
   if (is_grad_enabled && is_grad_enabled()) return Purpose::activations;
   if (helping || in_backward(thread)) return Purpose::gradients;
@@ -53,9 +56,11 @@ void track_tensor(Thread& thread, Request& request, bool may_wait) {
   request.helping = on_autograd_thread();
   if (request.purpose == Purpose::none) request.purpose = purpose_now(thread, request.helping);
   const bool gil = holds_gil(thread);
+  if (thread.call.depth) request.requester.module = thread.op.requester.module;
   if (thread.call.depth || !ledger.watched()) return track_keyed(thread, gil, request);
   if (!gil && !(may_wait && called_from_python())) return track_keyed(thread, false, request);
   const PyGILState_STATE state = PyGILState_Ensure();
+  if (may_wait && ledger.wants_stacks()) request.requester.module = current_module(thread);
   // PyTorch's own Python code on autograd's thread is just a part of the backward pass.
   track_keyed(thread, !request.helping || find_caller().site, request);
   PyGILState_Release(state);

@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "attribution/modules.hpp"
 #include "attribution/stacks.hpp"
 
 namespace devmem {
@@ -140,7 +141,14 @@ bool holds_gil(const Thread& thread) {
   }
 }
 
-[[gnu::noinline]] void enter_op(Thread& thread, const Caller& caller, NameId name) {
+[[gnu::noinline]] static void find_requester(Thread& thread) {
+  Requester& requester = thread.op.requester;
+  const bool is_wanted = ledger.wants_stacks();
+  requester.callers = is_wanted ? callers_for(thread.op) : 0;
+  requester.module = is_wanted ? current_module(thread) : 0;
+}
+
+void enter_op(Thread& thread, const Caller& caller, NameId name) {
   Op& op = thread.op;
   const bool resumed = caller.entry && !first_visit(caller.entry);
   if (resumed && op.active && op.site == caller.site && op.name == caller.entry_name &&
@@ -159,7 +167,7 @@ bool holds_gil(const Thread& thread) {
   op.name = caller.entry ? caller.entry_name : name;
   op.site = caller.site;
   thread.call.instruction = caller.instruction;
-  op.requester.callers = ledger.wants_stacks() ? callers_for(op) : 0;
+  find_requester(thread);
   op.region = thread.region;
   op.serial = ++op_count;
   op.flops = op.read = op.written = 0;
@@ -179,7 +187,7 @@ void repeat_op(Thread& thread, const Caller& caller) {
   op.calls++;
   op.site = caller.site;
   thread.call.instruction = caller.instruction;
-  op.requester.callers = ledger.wants_stacks() ? callers_for(op) : 0;
+  find_requester(thread);
   op.serial = ++op_count;
   for (OpUsage& usage : op.usage) usage.level.forget_live();
 }

@@ -50,8 +50,9 @@ struct Thread {
   bool untracked = false;   // Host arrays that are made now are our own scratch.
   int emulated_ops = 0;     // how many of PyTorch's ops the emulator has entered
   uint32_t region = 0;
-  bool in_upstream = false;   // An allocator that allocates arrays must not count twice.
-  bool in_allocator = false;  // The call of malloc that comes now is booked by its caller.
+  Purpose purpose = Purpose::none;  // of the tensors that it makes now, if a library has told
+  bool in_upstream = false;         // An allocator that allocates arrays must not count twice.
+  bool in_allocator = false;        // The call of malloc that comes now is booked by its caller.
   std::optional<Departure> departure;
   std::optional<Estimate> estimate;
 

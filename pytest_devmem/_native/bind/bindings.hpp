@@ -24,6 +24,7 @@ void bind_host_memory(nb::module_& m);
 void bind_native_memory(nb::module_& m);
 void bind_cupy_allocator(nb::module_& m);
 void bind_torch_allocator(nb::module_& m);
+void bind_modules(nb::module_& m);
 void bind_torch_calls(nb::module_& m);
 void bind_trampolines(nb::module_& m);
 void bind_packing(nb::module_& m);

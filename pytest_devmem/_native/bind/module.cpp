@@ -16,6 +16,7 @@ NB_MODULE(_native, m) {
   bind_cupy_allocator(m);
   bind_torch_allocator(m);
   bind_torch_calls(m);
+  bind_modules(m);
   bind_trampolines(m);
   bind_packing(m);
   bind_patching(m);

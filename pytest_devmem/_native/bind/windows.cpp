@@ -43,7 +43,7 @@ nb::list grouped(const std::vector<Held>& blocks, uint32_t own) {
   }
   return rows(groups, [&](const Group& group) {
     const Origin& origin = group.first->origin;
-    const auto [callers, thread] = group.first->requester;
+    const auto [callers, thread, module] = group.first->requester;
     return group_row(origin.site, origin.op, to_python(origin.shape), group.bytes, group.blocks,
                      callers, thread == own ? 0 : thread, group.first->collected);
   });
@@ -99,6 +99,16 @@ std::vector<uint64_t> by_purpose(const std::vector<Held>& blocks) {
   return {bytes.begin(), tensors ? bytes.end() : bytes.begin()};
 }
 
+// The bytes of each module and purpose.
+nb::list by_module(const std::vector<Held>& blocks) {
+  std::map<std::pair<ModuleId, Purpose>, uint64_t> bytes;
+  for (const Held& block : blocks)
+    if (block.requester.module) bytes[{block.requester.module, block.purpose}] += block.bytes;
+  nb::list found;
+  for (const auto& [key, size] : bytes) found.append(nb::make_tuple(key.first, key.second, size));
+  return found;
+}
+
 // None if only the window's own thread allocated.
 std::optional<uint64_t> thread_peaks(const Usage& usage) {
   uint64_t sum = 0;
@@ -120,7 +130,7 @@ nb::list usage_rows(const Window& window, nb::handle op_name) {
         usage.unbounded ? nb::none() : nb::cast(usage.slack), grouped(usage.at_peak, opener),
         grouped(usage.retained, opener), ops, top_lines(usage.timeline), by_purpose(usage.at_peak),
         guesses_of(usage), usage.fullest, usage.fullest_high, usage.pooled, thread_peaks(usage),
-        usage.arrays_peak));
+        usage.arrays_peak, by_module(usage.at_peak)));
   }
   return devices;
 }
@@ -255,7 +265,7 @@ void bind_windows(nb::module_& m) {
   usage_row.define(m, "UsageRow",
                    "device peak live total allocations allocations_low transferred "
                    "transferred_low estimated slack at_peak retained ops timeline purposes "
-                   "guesses fullest fullest_high pooled thread_peaks arrays_peak");
+                   "guesses fullest fullest_high pooled thread_peaks arrays_peak modules");
   define_op_rows(m);
   live_row.define(m, "LiveRow", "device address size site op shape imported callers");
   nb::class_<OpenWindow>(m, "Window")

@@ -84,6 +84,15 @@ void* replacement(const Import& import, bool is_torch) {
   return stand_in_for(import.name);
 }
 
+// One that is called through ctypes, as bitsandbytes is, needs only the CUDA runtime. CuPy has
+// stand-ins of its own, and NVIDIA's libraries are never called.
+bool is_extension(const Library& library) {
+  if (library.needs("libc10_cuda.so") || library.needs("libtorch_cuda.so")) return true;
+  for (const char* folder : {"/nvidia/", "/cupy/", "/cupyx/", "/cupy_backends/", "/proc/self/fd/"})
+    if (library.path().find(folder) != std::string::npos) return false;
+  return library.needs("libcudart.so.12") || library.needs("libcudart.so.13");
+}
+
 }  // namespace
 
 void attach_new_libraries() {
@@ -94,8 +103,7 @@ void attach_new_libraries() {
     if (!attached.seen.emplace(library.base(), library.path()).second) continue;
     const bool is_torch =
         starts_with(library.file(), "libtorch") || starts_with(library.file(), "libc10");
-    if (!is_torch && !library.needs("libc10_cuda.so") && !library.needs("libtorch_cuda.so"))
-      continue;
+    if (!is_torch && !is_extension(library)) continue;
     const bool is_allocator = library.file() == "libc10_cuda.so";
     library.visit_imports([&](const Import& import) {
       void* function = is_allocator ? stand_in_for(("allocator:"s + import.name).c_str()) : nullptr;

@@ -271,6 +271,7 @@ void bind_torch_allocator(nb::module_& m) {
       .value("gradients", Purpose::gradients)
       .value("optimiser_state", Purpose::optimiser_state)
       .value("activations", Purpose::activations)
+      .value("in_graph", Purpose::in_graph)
       .value("backward_temporaries", Purpose::backward_temporaries)
       .value("optimiser_temporaries", Purpose::optimiser_temporaries)
       .value("workspace", Purpose::workspace)
@@ -280,6 +281,7 @@ void bind_torch_allocator(nb::module_& m) {
         [](uintptr_t grad_enabled) { init_tensors(reinterpret_cast<bool (*)()>(grad_enabled)); });
   m.def("set_purpose",
         [](uint64_t address, Purpose purpose) { ledger.set_purpose(address, purpose); });
+  m.def("exchange_purpose", [](Purpose now) { return std::exchange(this_thread().purpose, now); });
   m.def("set_stepping", set_stepping);
   m.def("cached_tensors", cached_tensors);
   m.def("observe_torch_allocator", observe_allocator);

@@ -206,6 +206,17 @@ void Ledger::set_purpose(uint64_t address, Purpose purpose) {
   if (Block* block = keyed_.find(address)) Training::set_purpose(*block, purpose);
 }
 
+void Ledger::set_module(uint64_t address, ModuleId module) {
+  const std::lock_guard guard(lock);
+  if (Block* block = keyed_.find(address)) block->requester.module = module;
+}
+
+ModuleId Ledger::module_of(uint64_t address) {
+  const std::lock_guard guard(lock);
+  const Block* block = keyed_.find(address);
+  return block ? block->requester.module : 0;
+}
+
 void Ledger::set_stepping(bool stepping) {
   const std::lock_guard guard(lock);
   training_.first_of_step = stepping ? next_serial_ : UINT64_MAX;

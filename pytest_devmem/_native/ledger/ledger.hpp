@@ -69,6 +69,9 @@ class Ledger {
   std::optional<Block> linger(uint64_t address, NameId cause, Op* op);
   void end_lingering(const Block& block);
 
+  void set_module(uint64_t address, ModuleId module);
+  ModuleId module_of(uint64_t address);
+
   // These pass on to `Training`.
   void set_purpose(uint64_t address, Purpose purpose);
   void name_backward(NameId name) { training_.backward = name; }

@@ -12,7 +12,8 @@ namespace devmem {
 using Device = uint8_t;  // 0 is the host, n + 1 is GPU n
 using SiteId = uint32_t;
 using NameId = uint32_t;
-using StackId = uint32_t;  // a chain of callers; 0 is the empty one
+using ModuleId = uint32_t;  // a torch.nn.Module; 0 is none
+using StackId = uint32_t;   // a chain of callers; 0 is the empty one
 constexpr int kDevices = 64;
 constexpr uint64_t kGpuUnit = 512;
 constexpr uint64_t in_gpu_units(uint64_t bytes) { return (bytes + kGpuUnit - 1) & -kGpuUnit; }
@@ -140,6 +141,7 @@ struct Origin {
 struct Requester {
   StackId callers = 0;     // recorded only while a window asks for stacks
   uint32_t native_id = 0;  // the system's number for the thread
+  ModuleId module = 0;     // as `callers`, and only for tensors
 };
 
 // What a block is for. Only tensors have a purpose other than `none`.
@@ -150,6 +152,7 @@ enum class Purpose : uint8_t {
   gradients,
   optimiser_state,
   activations,
+  in_graph,  // an activation that autograd has recorded
   backward_temporaries,
   optimiser_temporaries,
   workspace,

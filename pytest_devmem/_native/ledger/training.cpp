@@ -53,6 +53,7 @@ Op* Training::running_pass(Matches matches) const {
 }
 
 void Training::set_purpose(Block& block, Purpose purpose) {
+  if (purpose == Purpose::in_graph && block.purpose != Purpose::activations) return;
   if (block.purpose != Purpose::none) block.purpose = purpose;
 }
 

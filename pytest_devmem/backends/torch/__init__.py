@@ -9,7 +9,7 @@ from typing import Any, final
 from pytest_devmem import _native
 from pytest_devmem._native import Role
 from pytest_devmem.backends.torch import builds
-from pytest_devmem.measure import op_hooks, runtime, scope
+from pytest_devmem.measure import modules, op_hooks, runtime, scope
 from pytest_devmem.measure.backend import Backend
 from pytest_devmem.measure.sites import add_source, package_folder
 from pytest_devmem.model.caveats import Unseen
@@ -35,7 +35,7 @@ class TorchBackend(Backend):
 
     def start(self) -> None:
         # These import PyTorch, which by now costs nothing.
-        from pytest_devmem.backends.torch import cuda, hooks, host, private, purposes
+        from pytest_devmem.backends.torch import cuda, graphs, hooks, host, private, purposes
 
         self._torch: Any = sys.modules["torch"]
         # Not a library role: every op would be named after Module.__call__.
@@ -45,6 +45,7 @@ class TorchBackend(Backend):
         self._hooks = hooks
         purposes.install()
         self._address_of = private.storage_address
+        self._kept_by = graphs.kept_by
         self._problem = builds.why_not_traced()
         # The observer patches C++ objects, which only in a supported build are as it expects.
         self._cuda = None if self._problem else cuda.Observer()
@@ -69,6 +70,8 @@ class TorchBackend(Backend):
 
     def watch(self) -> Callable[[], Iterable[Unseen]]:
         _native.set_stepping(False)  # No hook tells us of a step that raised an exception.
+        if not _native.wants_stacks():
+            modules.forget_the_dead()
         if self._cuda:
             on_gpus = self._cuda.watch()
         elif cards := runtime.current().cards:
@@ -97,6 +100,9 @@ class TorchBackend(Backend):
 
     def address_of(self, candidate: Any) -> int | None:
         return self._address_of(candidate) or None
+
+    def kept_by(self, candidate: object) -> tuple[list[object], list[object]]:
+        return self._kept_by(candidate)
 
     def cached_blocks(self) -> dict[int, str]:
         return dict.fromkeys(_native.cached_tensors(), "workspaces of cuBLAS and cuDNN")

@@ -48,6 +48,8 @@ def _describe(tensor: Any) -> tuple[int, int, str, int, tuple[int, ...]] | None:
         address, device = data_address(tensor), tensor.get_device() + 1
         if type(tensor) is torch.nn.Parameter:  # It may belong to no module.
             _native.set_purpose(address, Purpose.parameters)
+        elif not tensor.is_leaf:
+            _native.set_purpose(address, Purpose.in_graph)
         dtype = tensor.dtype
         return address, device, _kind(dtype), dtype.itemsize, tensor.shape
 

@@ -42,6 +42,16 @@ def storage_address(candidate: Any) -> int:
             return 0
 
 
+def storage_addresses(candidate: Any) -> list[int]:
+    """As `storage_address`, but for a sharded or quantised tensor it gives those of its parts."""
+    if address := storage_address(candidate):
+        return [address]
+    if not (issubclass(type(candidate), torch.Tensor) and hasattr(candidate, "__tensor_flatten__")):
+        return []
+    parts = (getattr(candidate, name) for name in candidate.__tensor_flatten__()[0])
+    return [address for part in parts for address in storage_addresses(part)]
+
+
 def never_compiled(function: _Function) -> _Function:
     """Under `torch.compile`, every Python function that starts is compiled, unless it opts out."""
     with contextlib.suppress(AttributeError):

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from types import FrameType
 
 from pytest_devmem import _native
-from pytest_devmem.card.reads import reading_frame, variables_of
+from pytest_devmem.card.reads import reading_frame
 from pytest_devmem.measure import scope
-from pytest_devmem.measure.sites import here
+from pytest_devmem.measure.sites import here, variables_of
 
 _RANDOM = "cupy.random._generator"
 _ALLOCATIONS_A_ROUND = 16  # of randint's retries: samples, flags, their running sum and indices

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
@@ -12,6 +13,7 @@ from typing import Any, final
 from pytest_devmem import _native
 from pytest_devmem.card.cupy.elf import unlink
 
+_OF_CUPY = ("cupy", "cupyx", "cupy_backends", "nvmath")
 Patch = Callable[[Any], None]
 
 
@@ -66,11 +68,27 @@ def install(resolve: Callable[[str], int], patches: dict[str, Patch]) -> None:
     except ImportError:
         return  # CuPy 13 does without it
     loaded = SimpleNamespace(_handle_uint=ctypes.CDLL(None)._handle, abs_path=None, found_via="")
+    really_load, really_find = (
+        pathfinder.load_nvidia_dynamic_lib,
+        pathfinder.find_nvidia_header_directory,
+    )
 
-    def load(name: str) -> SimpleNamespace:
+    def load(name: str) -> object:
         if any(module.endswith(f".{name}") for module in patches):
             return loaded
+        if not _is_for_cupy():  # Numba, for one, finds its libraries as it is imported.
+            return really_load(name)
         raise pathfinder.DynamicLibNotFoundError(f"{name} is not part of a dry run")
 
     pathfinder.load_nvidia_dynamic_lib = load
-    pathfinder.find_nvidia_header_directory = lambda name: os.devnull
+    pathfinder.find_nvidia_header_directory = lambda name: (
+        os.devnull if _is_for_cupy() else really_find(name)
+    )
+
+
+def _is_for_cupy() -> bool:
+    """Whether the innermost package that is running, or being imported, is CuPy or its nvmath."""
+    names = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    packages = (name.partition(".")[0] for name in names)
+    others = (each for each in packages if each not in ("pytest_devmem", *sys.stdlib_module_names))
+    return next(others, "") in _OF_CUPY

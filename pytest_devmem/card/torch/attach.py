@@ -22,7 +22,7 @@ _NVIDIA = """
     nvrtc* nvml* nvshmem*"""
 _TEXT_AND_VERSIONS = """
     cu*GetErrorString cusparseGetErrorName cudnnGetLastErrorString ncclGetErrorString
-    ncclGetLastError ncclGetVersion"""
+    ncclGetVersion"""
 _USED_TOO_EARLY = (
     "PyTorch used CUDA before the dry run could start. Use it from tests or conftest.py, "
     "not from a plugin or sitecustomize"
@@ -52,7 +52,15 @@ def _attach(calls: Calls, card: SimulatedCard) -> None:
     if builds.why_not_traced():
         return
     # A run with no PyTorch is spared these imports.
-    from pytest_devmem.card.torch import compilers, device, libraries, runtime
+    from pytest_devmem.card.torch import (
+        device,
+        distributed,
+        inductor,
+        libraries,
+        nccl,
+        runtime,
+        triton,
+    )
 
     # PyTorch would store the compiler's made-up code, for a later run on a card to load.
     os.environ["USE_PYTORCH_KERNEL_CACHE"] = "0"
@@ -61,9 +69,12 @@ def _attach(calls: Calls, card: SimulatedCard) -> None:
     calls.keep(_TEXT_AND_VERSIONS)
     _native.add_runtime_stand_ins(card.shared)
     device.install(calls, card, cuda)
-    runtime.install(calls, card, cuda)
+    job = distributed.Ranks(card)
+    runtime.install(calls, card, cuda, job)
     libraries.install(calls, card)
-    compilers.install(card)
+    nccl.install(calls, card, job)
+    triton.install(card)
+    inductor.install(card)
     free_memory.watch_torch()
     folder = os.path.join(os.path.dirname(sys.modules["torch._C"].__file__ or ""), "lib", "")
     calls.functions.add(card.values.lend)

@@ -5,6 +5,7 @@ Some have an answer that is known, is given by the test, or steers no allocation
 
 import ctypes
 import struct
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import final
@@ -29,6 +30,9 @@ _CHECKS_OF_TRUTH = """
 _PASSED_ON = """
     at6native4lstmE at6native3gruE at6native8rnn_tanhE at6native8rnn_reluE
     at6native8ctc_lossERKNS_6TensorES3_N3c108ArrayRef""".split()
+# DDP sends its list of parameters and its order of buckets around, and reads each back at once.
+_ECHOES = ("verify_params_across_processes", "sync_bucket_indices", "rebuild_buckets")
+_LARGEST_ECHO = 1 << 20
 # What these read is the size of their result, so a zero would make it too small.
 _SIZED_BY_VALUES = "nonzero_cuda unique repeat_interleave bincount one_hot".split()
 _FORMATS = {
@@ -46,6 +50,18 @@ _FORMATS = {
 # How often one line may branch on a zero. A loop that waits for a tensor to become true may run a
 # model's forward pass in each round.
 _MOST_BRANCHES = 200
+
+
+class _Latest(threading.local):
+    upload = b""
+
+
+_latest = _Latest()
+
+
+def note_upload(source: int, size: int) -> None:
+    """Remembers this thread's latest small copy to a GPU. Ranks that agree get it back."""
+    _latest.upload = ctypes.string_at(source, size) if size <= _LARGEST_ECHO else b""
 
 
 @final
@@ -68,6 +84,8 @@ class TensorReader:
             return known
         if (known := self._of_op(read)) is not None:
             return known
+        if len(_latest.upload) == read.size and any(name in callers for name in _ECHOES):
+            return _latest.upload
         made_up = self._values.holds_placeholders(read)
         if any(name in callers for name in _SIZED_BY_VALUES):
             doubts.withdraw_trust("they decide a size")

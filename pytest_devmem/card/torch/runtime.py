@@ -11,7 +11,8 @@ from typing import final
 
 from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.card.torch.calls import Calls, Int, set_int, set_word
-from pytest_devmem.card.torch.reads import TensorReader
+from pytest_devmem.card.torch.distributed import Ranks
+from pytest_devmem.card.torch.reads import TensorReader, note_upload
 
 # These only register kernels or describe errors, and need no driver.
 _KEPT = """
@@ -26,7 +27,7 @@ _SETTINGS = """
 _HANDLES = """
     cudaEventCreate cudaEventCreateWithFlags cuDevicePrimaryCtxRetain cuModuleLoadData
     cuModuleLoadDataEx cuModuleGetFunction nvrtcCreateProgram"""
-_LARGE_PAGE = 2 << 20
+_LARGE_PAGE, _TO_THE_DEVICE = 2 << 20, 1
 _HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -34,8 +35,8 @@ _HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 class _Runtime:
     """Each public method stands in for the C function of that name."""
 
-    def __init__(self, card: SimulatedCard) -> None:
-        self._card, reader = card, TensorReader(card.values)
+    def __init__(self, card: SimulatedCard, job: Ranks) -> None:
+        self._card, self._job, reader = card, job, TensorReader(card.values)
         dry = functools.partial(card.copies.copy, reader=reader)
         self._copy: Callable[..., int] = card.function("torch", "copy", dry) or dry
 
@@ -45,6 +46,8 @@ class _Runtime:
 
     def cudaMemcpyAsync(self, target: int, source: int, size: int, kind: Int, stream: int) -> int:
         __tracebackhide__ = True
+        if kind == _TO_THE_DEVICE and self._job.has_groups:
+            note_upload(source, size)
         return self._copy(target, source, size, stream)
 
     def cudaMemcpyPeerAsync(
@@ -77,7 +80,7 @@ def _install_compiler(calls: Calls, cuda: tuple[int, ...]) -> None:
     calls.writes("nvrtcGetPTX nvrtcGetCUBIN", 1, b"\0")
 
 
-def install(calls: Calls, card: SimulatedCard, cuda: tuple[int, ...]) -> None:
+def install(calls: Calls, card: SimulatedCard, cuda: tuple[int, ...], job: Ranks) -> None:
     """`cuda` is the version that PyTorch was built for."""
     calls.keep(_KEPT)
     calls.succeed(_SETTINGS)
@@ -88,7 +91,7 @@ def install(calls: Calls, card: SimulatedCard, cuda: tuple[int, ...]) -> None:
     calls.writes("cudaGraphGetNodes", 2, struct.pack("Q", 1))  # PyTorch warns of an empty graph.
     calls.serve("cudaGraphLaunch", card.launch_graph)
     calls.serve("cudaGraphDestroy cudaGraphExecDestroy", card.destroy_graph)
-    calls.serve_methods(_Runtime(card))
+    calls.serve_methods(_Runtime(card, job))
     _install_compiler(calls, cuda)
     # An out-of-memory message lists the card's other processes, of which there are none.
     calls.succeed("nvmlInit_v2 nvmlDeviceGetHandleByPciBusId_v2 nvmlDeviceGetGpuFabricInfoV")

@@ -18,7 +18,7 @@ from pytest_devmem.card import doubts
 from pytest_devmem.card.memory import ByteRange
 from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.card.torch.reads import TensorReader
-from pytest_devmem.compute.torch import counts, work
+from pytest_devmem.compute.torch import counts, reductions, work
 from pytest_devmem.compute.torch.cpu_calls import CpuCall, cpu_kernels, scratch_work
 from pytest_devmem.compute.torch.operands import operands_in
 from pytest_devmem.compute.torch.ops import Op
@@ -63,6 +63,8 @@ class Kernels:
             raise Unsupported("the emulator cannot pass numbers on to this PyTorch's kernels")
         Overrides(self._call)
         torch._C._cuda_sleep = functools.partial(_writes_nothing, torch._C._cuda_sleep)
+
+    reduce = staticmethod(reductions.reduce)
 
     def _call(
         self, name: str, kernel: Callable[..., Any], keys: Any, /, *args: Any, **kwargs: Any

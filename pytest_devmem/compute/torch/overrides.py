@@ -21,6 +21,8 @@ _ALSO = (
     "aten::ldexp.out",
     "aten::ldexp_",
 )
+# Their kernels in Python launch by themselves, so the op as a whole tells what is written.
+_LAUNCH_FROM_PYTHON = ("aten::", "bitsandbytes::")
 # These launch nothing: queries, and ops on a tensor's memory rather than its values.
 _LEFT_ALONE = re.compile(
     r"aten::(_?empty\w*|_?resize\w*|set_|_local_scalar_dense|record_stream|is_\w+|_fused_sdp_choice"
@@ -80,7 +82,7 @@ class Overrides:
         self._seen.add((name, key))
         # An extension's kernel in Python only calls other ops, and may be unregistered again.
         in_python = f"{name.replace('::', '/')}/{key}" in torch.library._impls
-        if in_python and not name.startswith("aten::"):
+        if in_python and not name.startswith(_LAUNCH_FROM_PYTHON):
             return False
         qualified, _, overload = name.partition(".")
         return not _VIEW_OR_OBJECT.search(str(torch._C._get_schema(qualified, overload)))

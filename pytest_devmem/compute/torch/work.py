@@ -58,12 +58,13 @@ def _put_off(call: CpuCall, values: Values) -> bool:
     if call.reads or not target.is_dense or target.size <= SMALL_TENSOR:
         return False
     call.detach()
-    return values.put_off(target.span, functools.partial(_fill, call))
+    return values.put_off(target.span, functools.partial(_fill, call, values))
 
 
-def _fill(call: CpuCall) -> None:
+def _fill(call: CpuCall, values: Values) -> None:
     with scratch_work():
         call.compute()
+    values.learn(call.writes[0].span)
 
 
 def _leave_out(call: CpuCall, values: Values, why: str) -> None:

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import functools
 import gc
+import inspect
 import re
 import sys
 import traceback
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 from pytest_devmem import _native
 from pytest_devmem.measure.groups import leaked_sites
 from pytest_devmem.measure.registry import registry
+from pytest_devmem.measure.sites import is_installed, variables_of
 from pytest_devmem.model.devices import NAMES
 from pytest_devmem.model.measurement import Cache, Figure, Leak
 
@@ -30,19 +32,24 @@ BlockFinder = Callable[[object], int | None]
 class Holder(NamedTuple):
     """The name through which a block is reached."""
 
-    kind: str  # "module global" or "class attribute"; "" if there is no name
+    kind: str  # "module global", "class attribute" or "variable"; "" if there is no name
     name: str
     memoizes: bool = False  # It names a function that keeps its results, the block among them.
+    by_graph: bool = False  # It names a tensor whose autograd graph keeps the block.
 
     @property
     def text(self) -> str:
         """The holder, as it follows "held by" in a message."""
+        if self.by_graph:
+            return f"the autograd graph of {self.kind} {self.name}"
         return f"the cache of {self.name}" if self.memoizes else f"{self.kind} {self.name}".strip()
 
     @property
     def may_be_cache(self) -> bool:
         """True for a memoizing function, and for a variable that is named like a cache."""
-        return self.memoizes or _is_named_like_a_cache(self.name.rpartition(".")[2])
+        return self.memoizes or _is_named_like_a_cache(
+            self.name.split(" of ")[0].rpartition(".")[2]
+        )
 
 
 _HIDDEN_CYCLE = Holder("", "a reference cycle that the collector cannot free")
@@ -78,6 +85,8 @@ def find_holders(extents: Iterable[tuple[int, int]]) -> dict[int, Holder]:
             seen.add(id(namespace))
             if name.partition(".")[0] not in _NOT_HOLDERS:
                 queue += _attributes(namespace, "module global", name)
+    queue += _running_variables()
+    made: list[object] = []  # Their addresses are in `seen`, and so must not be used again.
     while queue and len(found) < len(sizes) and len(seen) < _MAX_OBJECTS:
         item, holder = queue.popleft()
         is_short = type(item) in (str, bytes) and sys.getsizeof(item) < _native.LEAST_NATIVE_BYTES
@@ -91,6 +100,10 @@ def find_holders(extents: Iterable[tuple[int, int]]) -> dict[int, Holder]:
         elif str(type(item).__module__).partition(".")[0] not in _NOT_HOLDERS:
             queue += [(memo, holder._replace(memoizes=True)) for memo in _memos(item)]
             queue += [(child, holder) for child in _children(item)]
+            for parts, graph in (backend.kept_by(item) for backend in registry.active):
+                made += parts + graph
+                queue += [(each, holder) for each in parts]
+                queue += [(each, holder._replace(by_graph=True)) for each in graph]
 
     if len(found) < len(sizes):
         for item in _hidden_cycles():
@@ -98,6 +111,17 @@ def find_holders(extents: Iterable[tuple[int, int]]) -> dict[int, Holder]:
                 if (start := block_of(member)) is not None:
                     found.setdefault(start, _HIDDEN_CYCLE)
     return found
+
+
+def _running_variables() -> Iterator[tuple[object, Holder]]:
+    """Those of the user's functions that this thread is in."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        is_ours = str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_HOLDERS
+        if code.co_flags & inspect.CO_OPTIMIZED and not (is_ours or is_installed(code.co_filename)):
+            for name, value in variables_of(frame).items():
+                if name.isidentifier():  # pytest's `assert` adds some of its own.
+                    yield value, Holder("variable", f"{name} of {code.co_name}")
 
 
 def _attributes(namespace: Mapping[str, object], kind: str, owner: str) -> list[tuple[Any, Holder]]:

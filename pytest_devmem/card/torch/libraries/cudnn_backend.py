@@ -79,7 +79,12 @@ class _Backend:
         __tracebackhide__ = True
         ctypes.c_float.from_address(milliseconds).value = 0
         timing_a_plan, self._thread.timing_a_plan = self._thread.timing_a_plan, False
-        return 0 if timing_a_plan else self._card.read_time(start, end)
+        # DDP times its first iterations, only for a log of its own.
+        return (
+            0
+            if timing_a_plan or "N4c10d" in _native.native_callers()
+            else self._card.read_time(start, end)
+        )
 
     def _listed(self, address: int, count: int) -> list[Descriptor]:
         handles = (ctypes.c_uint64 * count).from_address(address)

@@ -1,15 +1,16 @@
-"""Triton and Inductor, which reach a card from Python and past PyTorch's libraries."""
+"""Triton, which reaches a card from Python and past PyTorch's libraries."""
 
 import functools
-import sys
-from collections.abc import Callable
 from typing import Any, NoReturn, final
 
 from pytest_devmem._native import Role
 from pytest_devmem.card.doubts import not_simulated, unsimulated
 from pytest_devmem.card.simulated import SimulatedCard, StandIn
-from pytest_devmem.measure.imports import when_imported
+from pytest_devmem.measure.imports import patch_on_import
 from pytest_devmem.measure.sites import add_source, package_folder
+from pytest_devmem.model.cards import Card
+
+_USUAL_CLOCK = 1_700_000  # in kHz
 
 
 @final
@@ -41,30 +42,30 @@ def _patch_launches(spoil: StandIn | None, jit: Any) -> None:
     jit.JITFunction.run = launch
 
 
-def _patch_driver(driver: Any) -> None:
-    driver.CudaUtils = lambda: _Absent("Triton's driver")
+def _patch_driver(card: Card, driver: Any) -> None:
+    """Inductor's model of a kernel's speed asks Triton for these facts."""
+    facts = {
+        "mem_clock_rate": 1000 * card.memory_bus[0],
+        "mem_bus_width": card.memory_bus[1],
+        "sm_clock_rate": _USUAL_CLOCK,
+        "multiprocessor_count": card.multiprocessors,
+        "max_shared_mem": card.attributes()["MaxSharedMemoryPerBlockOptin"],
+        "max_num_regs": card.attributes()["MaxRegistersPerBlock"],
+        "warpSize": card.attributes()["WarpSize"],
+    }
+    utilities = _Absent("Triton's driver")
+    vars(utilities)["get_device_properties"] = lambda device: facts
+    driver.CudaUtils = lambda: utilities
     driver.CudaDriver.get_empty_cache_for_benchmark = unsimulated("Triton's autotuning")
 
 
-def _patch_inductor(scheduler: Any) -> None:
-    """Inductor times kernels to choose between them, and with them between plans for memory."""
-    create_backend = scheduler.Scheduler.create_backend
-
-    def create_host_backend(self: object, device: Any) -> Any:
-        if device.type == "cuda":
-            raise not_simulated("torch.compile for CUDA tensors")
-        return create_backend(self, device)
-
-    scheduler.Scheduler.create_backend = create_host_backend
-
-
-def _on_import(name: str, patch: Callable[[Any], None]) -> None:
-    when_imported(name, lambda: patch(sys.modules[name]))
+def _patch_identity(utilities: Any) -> None:
+    utilities.triton_hash_with_backend = lambda: "simulated"
 
 
 def install(card: SimulatedCard) -> None:
-    """Patches each of their modules if and when it is imported."""
+    """Patches each of its modules if and when it is imported."""
     spoil = card.function("torch", "triton", None)
-    _on_import("triton.runtime.jit", functools.partial(_patch_launches, spoil))
-    _on_import("triton.backends.nvidia.driver", _patch_driver)
-    _on_import("torch._inductor.scheduler", _patch_inductor)
+    patch_on_import("triton.runtime.jit", functools.partial(_patch_launches, spoil))
+    patch_on_import("triton.backends.nvidia.driver", functools.partial(_patch_driver, card.model))
+    patch_on_import("torch.utils._triton", _patch_identity)

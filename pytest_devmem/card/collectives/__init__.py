@@ -1,0 +1,1 @@
+"""NCCL on the simulated card: what its calls move between ranks, and the memory that it takes."""

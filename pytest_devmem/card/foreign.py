@@ -11,7 +11,7 @@ from pytest_devmem.errors import NotSimulated
 _ERRORS = ("CudaSupportError", "NVMLError_LibraryNotFound", "NVMLError_DriverNotLoaded")
 _MESSAGES = re.compile(
     r"libcuda\.so|libnvidia-ml\.so|CUDA_ERROR_NO_DEVICE|cudaError(NoDevice|InsufficientDriver)"
-    r"|no CUDA-capable device|CUDA driver version is insufficient"
+    r"|no CUDA-capable device|CUDA driver version is insufficient|is an NVIDIA driver library"
 )
 
 

@@ -71,7 +71,8 @@ int allocate(uint64_t* address, uint64_t size) {
 int release(uint64_t address) {
   if (!address) return kSuccess;
   const auto allocation = card->remove(address);
-  if (allocation) card->refund(allocation->device, allocation->size);
+  if (allocation && allocation->kind != Card::kManaged)  // That was never charged.
+    card->refund(allocation->device, allocation->size);
   return allocation ? kSuccess : kInvalidValue;
 }
 

@@ -21,13 +21,13 @@ _KEPT = """
 # Settings and hints that change no size.
 _SETTINGS = """
     cudaDeviceEnablePeerAccess cuFuncSetCacheConfig cuTensorMapEncodeTiled cudaProfilerStart
-    cudaProfilerStop cudaMemPoolSetAccess cudaMemPoolTrimTo
+    cudaProfilerStop cudaMemPoolSetAccess cudaMemPoolTrimTo cudaMemPrefetchAsync* cudaMemAdvise*
     cudaDeviceSetGraphMemAttribute cuInit cuCtxSetCurrent cuMemMap cuMemUnmap cuMemSetAccess
     cuModuleUnload cuLogsRegisterCallback cuLogsUnregisterCallback cudaMemcpyToSymbol"""
 _HANDLES = """
     cudaEventCreate cudaEventCreateWithFlags cuDevicePrimaryCtxRetain cuModuleLoadData
     cuModuleLoadDataEx cuModuleGetFunction nvrtcCreateProgram"""
-_LARGE_PAGE, _TO_THE_DEVICE = 2 << 20, 1
+_LARGE_PAGE, _TO_THE_DEVICE, _OUT_OF_MEMORY = 2 << 20, 1, 2
 _HOST_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -54,6 +54,17 @@ class _Runtime:
         self, target: int, to_gpu: Int, source: int, from_gpu: Int, size: int, stream: int
     ) -> int:
         return self._copy(target, source, size, stream)
+
+    def cudaMallocManaged(self, result: int, size: int) -> int:
+        """Paged optimisers use this. No kernel of theirs runs, so it holds no values."""
+        memory = self._card.memory
+        address = memory.map(size, "managed")
+        if address is None:
+            return _OUT_OF_MEMORY
+        if entry := memory.find(address):
+            memory.abandon(entry)
+        set_word(result, address)
+        return 0
 
     def cudaStreamEndCapture(self, stream: int, graph: int) -> int:
         status, handle = self._card.end_capture(stream)

@@ -25,6 +25,11 @@ def test_compilers(run_inner):
     run_inner("compilers").assert_named_outcomes()
 
 
+def test_inductor_on_the_emulator(run_inner):
+    result = run_inner("compilers", "-k", "inductor or step", mode="--devmem-emulate")
+    result.assert_named_outcomes()
+
+
 def test_cudas_rules_on_captures_and_launches(run_inner):
     run_inner("rules").assert_named_outcomes()
 

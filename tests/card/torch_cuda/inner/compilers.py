@@ -41,11 +41,44 @@ def test_passed_compiled_with_no_code_generation():
     torch.compile(lambda x: x.sin() + 1, backend="aot_eager")(ones(MiB))
 
 
-@pytest.mark.parametrize(
-    "trust", [False, pytest.param(True, marks=pytest.mark.devmem_trust_estimates)]
-)
-def test_skipped_inductor(trust):  # says: torch.compile for CUDA tensors is not simulated
-    torch.compile(lambda x: x.sin() + 1)(ones(8))
+def chain(x):
+    return x.sin().cos() + 1
+
+
+def test_passed_inductor_fuses_temporaries_away(devmem):
+    x = ones(64 * MiB)
+    with devmem.measure() as eager:
+        chain(x)
+    with devmem.max_peak("400 MiB") as compiled:
+        torch.compile(chain)(x)
+    assert (eager.peak, compiled.peak) == (512 * MiB, 256 * MiB)
+
+
+@pytest.mark.max_peak(257 * MiB)
+def test_skipped_timing_a_kernel_may_take_more():  # says: by timing kernels
+    torch.compile(chain)(ones(32 * MiB))
+
+
+@pytest.mark.max_peak("1 GiB")
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune"])
+def test_passed_a_compiled_training_step(mode):
+    torch._dynamo.reset()
+    layer = torch.nn.Linear(1023, 1023, device="cuda", dtype=torch.half)
+    step = torch.compile(lambda x: layer(x).relu().sum(), mode=mode)
+    for _ in range(3):
+        layer.zero_grad()
+        step(ones(1023, 1023).half()).backward()
+    assert layer.weight.grad.shape == (1023, 1023)
+
+
+def test_skipped_what_inductors_kernels_write():  # says: were read
+    torch.compile(chain)(ones(8)).tolist()
+
+
+def test_passed_the_users_cache_is_untouched(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    torch.compile(lambda x: x.tan() + 2)(ones(8))
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
 def test_skipped_at_a_read_in_compiled_code():  # says: device values were read

@@ -56,6 +56,7 @@ def test_passed_fsdp2(devmem):
     assert m.composition["parameters"] > m.modules["Sequential.*"]["parameters"] // 2 >= 96 * MiB
 
 
+@pytest.mark.parametrize("world", ["eager"], indirect=True)  # DTensor caches a mesh's groups.
 def test_passed_two_dimensions(devmem):
     mesh = init_device_mesh("cuda", (4, 2), mesh_dim_names=("data", "tensor"))
     plan = {str(n): (ColwiseParallel, RowwiseParallel)[n % 2]() for n in range(8)}

@@ -38,6 +38,25 @@ def report():
     beside_peers("2,000 trivial tests with `--devmem-report`", pytest(trivial(2000)), 1.10, 7)
 
 
+def small_tests():
+    source = """
+        import numpy as np, pytest
+        @pytest.mark.parametrize("n", range(2000))
+        def test_it(n):
+            x = np.arange(n + 10.0)
+            y = np.sqrt(x * x + 1)
+            assert np.concatenate([x, y]).max() >= n
+    """
+    tests = pytest(write("test_small.py", source))
+    execute([*tests, "-pdevmem", "--devmem-save"])
+    steps = {"report": 1.2, "compare": 1.25, "html": 1.5, "advise": 2}
+    page = ["--devmem-compare", "--devmem-html=small.html"]
+    flags = [["--devmem-report"], page[:1], page, [*page, "--devmem-advise"]]
+    for (name, target), chosen in zip(steps.items(), flags, strict=True):
+        found = ratio(tests, [*tests, "-pdevmem", *chosen])
+        row(f"2,000 small NumPy tests, {name}: `{' '.join(chosen)}`", found, target)
+
+
 def numpy_empty():
     write("loop.py", LOOP)
     source = "import loop, numpy\ndef test_it(): loop.cost(numpy.empty, 10**6)"

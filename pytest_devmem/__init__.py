@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from pytest_devmem.model.sizes import parse_size as parse_size
     from pytest_devmem.profiler.profile import Profile as Profile
     from pytest_devmem.profiler.session import DeviceProfilerSession as DeviceProfilerSession
+    from pytest_devmem.reports.sharing import load_report as load_report
 
 __version__ = "0.1.0"
 
@@ -59,6 +60,7 @@ _HOMES = {
     "Unseen": "model.caveats",
     "Usage": "model.measurement",
     "get_memory_info": "api.facade",
+    "load_report": "reports.sharing",
     "parse_size": "model.sizes",
     "reset_memory_stats": "api.facade",
     "track_block": "measure.backend",

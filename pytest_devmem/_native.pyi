@@ -29,18 +29,15 @@ class GroupRow(NamedTuple):
     thread: int  # its native id; 0 for the thread that opened the window
     collected: bool  # The cycle collector freed them.
 
-class PointRow(NamedTuple):
-    event: int
-    bytes: int
-    by_line: tuple[int, ...]
-    site: int
-    op: int
-    freed: bool
-
 class TimelineRow(NamedTuple):
-    lines: list[int]  # one site of each
-    points: list[PointRow]
-    events: int
+    curve: tuple[int, ...]  # The other fields are those of `Timeline`, with numbers for names.
+    length: int
+    lines: tuple[int, ...]
+    by_line: tuple[tuple[int, ...], ...]
+    events: tuple[int, ...]
+    origins: tuple[tuple[int, int], ...]
+    origin_of: tuple[int, ...]
+    freed: tuple[bool, ...]
 
 class OpTotals(NamedTuple):
     category: int
@@ -61,6 +58,7 @@ class NamedOpRow(NamedTuple):
     allocated: int
     workspace: int
     peak: Amount
+    site: int  # of the first call that held the most
 
 class GuessRow(NamedTuple):
     name: int
@@ -95,6 +93,7 @@ class UsageRow(NamedTuple):
     thread_peaks: int | None  # the sum of each thread's own peak; None if only the opener allocated
     arrays_peak: int
     modules: list[tuple[int, Purpose, int]]  # the peak's bytes for each module and purpose
+    copies: list[tuple[int, int, int]]  # a site, and the bytes and the number of its transfers
 
 class LiveRow(NamedTuple):
     device: int

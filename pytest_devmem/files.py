@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,7 +28,7 @@ def check_writable(path: Path) -> None:
         raise FileRefused(f"cannot write {path}: it is a folder")
     if path.exists() and not os.access(path, os.W_OK):
         raise FileRefused(f"cannot write {path}: permission denied")
-    if not _is_special(path):
+    if not is_special(path):
         probe = _beside(path.resolve())
         write_atomically(probe, [], name=path)
         probe.unlink()
@@ -50,7 +50,8 @@ def check_replaceable(path: Path, kind: str, start: re.Pattern[bytes]) -> None:
         )
 
 
-def _is_special(path: Path) -> bool:
+def is_special(path: Path) -> bool:
+    """True for a pipe or a device, which can be written only once."""
     return path.exists() and not path.is_file()
 
 
@@ -62,7 +63,7 @@ def write_atomically(path: Path, parts: Iterable[str | bytes], name: Path | None
     """A crash or a full disk leaves the old file whole. Errors call the file `name`."""
     data = (p.encode(errors="backslashreplace") if isinstance(p, str) else p for p in parts)
     try:
-        if _is_special(path):  # such as /dev/stdout, which must not be replaced
+        if is_special(path):  # such as /dev/stdout, which must not be replaced
             with path.open("wb") as file:
                 file.writelines(data)
         else:
@@ -99,8 +100,17 @@ def locked_folder(path: Path) -> Iterator[None]:
         yield
 
 
-def read_json(path: Path, kind: str, shape: type[Value], version: int) -> Value:
-    """Reads a file of this shape, in any format version up to `version`. Errors call it `kind`."""
+def read_json(
+    path: Path,
+    kind: str,
+    shape: type[Value],
+    version: int,
+    prepare: Callable[[Any], Any] = lambda document: document,
+) -> Value:
+    """Reads a file in any format version up to `version`. Errors call it `kind`.
+
+    It must have the `shape` once `prepare` has been applied.
+    """
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
@@ -108,7 +118,7 @@ def read_json(path: Path, kind: str, shape: type[Value], version: int) -> Value:
         stored = from_json(document, _Versioned).version
         if stored > version:
             raise ValueError(f"its version {stored} is newer than {version}; upgrade pytest-devmem")
-        return from_json(document, shape)
+        return from_json(prepare(document), shape)
     except OSError as error:
         cause = error.strerror
     except json.JSONDecodeError as error:

@@ -105,7 +105,9 @@ class Run:
     folder: object
 
     def report(self, name="report.json"):
-        tests = json.loads((self.folder / name).read_text())["tests"]
+        from pytest_devmem import load_report
+
+        tests = load_report(self.folder / name)["tests"]
         return {test["nodeid"].split("::", 1)[-1]: test for test in tests}
 
     def baseline(self):

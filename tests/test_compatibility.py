@@ -69,9 +69,9 @@ Profile.to_op_metrics_db(self)
 
 
 def test_names_flags_markers_and_hooks(pytestconfig):
-    assert set(pytest_devmem.__all__) == set(NAMES.split())
+    assert set(pytest_devmem.__all__) == {*NAMES.split(), "load_report"}
     assert all(getattr(pytest_devmem, name) for name in NAMES.split())
-    assert {option.name for option in OPTIONS} == set(FLAGS.split())
+    assert {option.name for option in OPTIONS} == {*FLAGS.split(), "world_size"}
     markers = {line.partition(": ")[0] for line in pytestconfig.getini("markers")}
     assert markers >= set(MARKERS.strip().splitlines())
     assert pytestconfig.hook.pytest_devmem_measured.spec.argnames == ("item", "measurement")

@@ -80,6 +80,7 @@ class Policy(NamedTuple):
         If the block is `raising` an exception of its own in a test, that one goes first.
         """
         __tracebackhide__ = True
+        verdicts = self.cautioned(verdicts)
         scope.verdicts += verdicts
         failed = [verdict for verdict in verdicts if verdict.fails]
         undecided = any(verdict.outcome == "undecided" for verdict in verdicts)
@@ -92,21 +93,25 @@ class Policy(NamedTuple):
             return
         if undecided and not self.in_test:
             raise Undecided(messages.skip_reason(verdicts, scope.doubt))
-        self.caution(verdicts, where)
+        warn(verdicts, where)
 
-    def caution(self, verdicts: Sequence[Verdict], where: Location) -> None:
-        """Warns of the budgets that held, but may not check what their author meant."""
-        __tracebackhide__ = True
-        _warn(map(cautions.saw_nothing, verdicts), where)
-        if not self.device:
-            on_host = {verdict.budget.kind for verdict in verdicts if verdict.device == CPU}
-            others = [verdict for verdict in verdicts if verdict.budget.kind not in on_host]
-            _warn(map(cautions.missed_the_host, others), where)
+    def cautioned(self, verdicts: Sequence[Verdict]) -> list[Verdict]:
+        """Marks the budgets that held, but may not check what their author meant."""
+        on_host = {verdict.budget.kind for verdict in verdicts if verdict.device == CPU}
+
+        def marked(verdict: Verdict) -> Verdict:
+            found = [cautions.saw_nothing(verdict)]
+            if not self.device and verdict.budget.kind not in on_host:
+                found.append(cautions.missed_the_host(verdict))
+            return verdict._replace(cautions=tuple(filter(None, found))) if any(found) else verdict
+
+        return [*map(marked, verdicts)]
 
 
-def _warn(texts: Iterable[str | None], where: Location) -> None:
+def warn(verdicts: Iterable[Verdict], where: Location) -> None:
+    """Gives a warning for each of the verdicts' cautions."""
     __tracebackhide__ = True
-    for text in dict.fromkeys(filter(None, texts)):
+    for text in dict.fromkeys(text for verdict in verdicts for text in verdict.cautions):
         warnings.warn_explicit(text, DevmemWarning, where.file, where.line)
 
 
@@ -140,6 +145,7 @@ class Check:
 
     measurement: Measurement  # It exists once the check is closed.
     profile: "Profile | None" = None
+    profiles_only_the_call = False  # It was given the call phase's `profile`.
     _session: "DeviceProfilerSession | None" = None
     _room: room.Room | None = None
     _free_gaps: Callable[[], None] | None = None
@@ -166,7 +172,9 @@ class Check:
             registry.empty_pools()
             self._free_gaps = None if room.is_limited() else registry.fill_pools()
         self.children = parent.Watch(stacks=stacks, samples=samples) if children else None
-        self.window = Window(label, curve=curve, stacks=stacks, costs=costs, samples=samples)
+        self.window = Window(
+            label, curve=curve, charted=bool(budgets), stacks=stacks, costs=costs, samples=samples
+        )
 
     def pause(self, paused: bool) -> None:
         """What is allocated while the window is paused does not count in it."""
@@ -248,4 +256,6 @@ class Check:
         found = [str(item) for item in self.profile.advice_for(verdict.device)]
         lines = found or self.profile.why_no_advice(verdict.device).splitlines()
         head = "advice:" if found else "no advice:"
+        if self.profiles_only_the_call:
+            head = f"{head[:-1]} on the call, without its fixtures:"
         return verdict._replace(advice="\n".join([head, *(f"  {line}" for line in lines)]))

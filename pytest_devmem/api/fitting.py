@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, final
 
-from pytest_devmem.api.check import Check, Policy
+from pytest_devmem.api.check import Check, Policy, warn
 from pytest_devmem.errors import Undecided, Unmeasured
 from pytest_devmem.judge import messages
 from pytest_devmem.judge.budgets import bounds, judge_each
@@ -233,7 +233,7 @@ def largest_fit(trials: Trials, low: int, high: int | None) -> Fit:
     if all(trial.saw_nothing for trial in trials.results.values()):
         where = ", ".join(verdict.device for verdict in verdicts)
         raise Unmeasured(f"largest_fit saw no allocation on {where} for any n up to {certain:,}")
-    trials.policy.caution(verdicts, here())
+    warn(trials.policy.cautioned(verdicts), here())
     fit = Fit(certain)
     fit.likely = max(certain, likely or 0)
     return fit

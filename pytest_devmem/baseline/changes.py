@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from pytest_devmem.baseline.entries import Guard, layer_key, layer_sizes, site_key, site_sizes
 from pytest_devmem.judge.callers import caller_lines
@@ -20,10 +20,14 @@ def change(before: int, after: int) -> str:
     return f"{sign}{format_size(abs(after - before))}{percent}"
 
 
-def moved_bytes(grown: Iterable[int], growth: int) -> int:
-    """What other lines lost, if that is most of what the lines that have `grown` gained, or 0."""
-    moved = sum(grown) - growth
-    return moved if moved > max(0, growth) else 0
+def moved_bytes(usage: DeviceResult, old: Guard) -> int:
+    """What other lines lost, if most of what the grown lines gained has only moved. Otherwise 0.
+
+    Bytes that some op now allocates on top have not moved, though the peak may be at another time.
+    """
+    gained, growth = sum(size for _, size in _grown(usage, old)), usage.peak - old.peak
+    new = max(growth, sum(op.bytes for op in grown_ops(usage, old)))
+    return gained - growth if old.sites and gained > 2 * new else 0
 
 
 def _edits(now: Mapping[str, int], before: Mapping[str, int]) -> dict[str, str]:
@@ -113,8 +117,7 @@ def growth_lines(usage: DeviceResult, old: Guard) -> Iterator[str]:
         yield from (f"      {line}" for line in under)
     yield from (f"  {line}" for line in shared)
     yield from _rest([size for _, size in sites], "site")
-    moved = moved_bytes((size for _, size in sites), usage.peak - old.peak)
-    if old.sites and moved:
+    if moved := moved_bytes(usage, old):
         yield (
             f"  other lines hold {format_size(moved)} less, so most of this has only moved, as it "
             "does when code is rearranged or --devmem-skip-frames changes"

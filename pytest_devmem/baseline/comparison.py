@@ -12,6 +12,7 @@ from pytest_devmem.baseline.changes import (
     grown_sites,
     growth_lines,
     in_model_terms,
+    moved_bytes,
 )
 from pytest_devmem.baseline.entries import (
     UNKNOWN_MODELS,
@@ -21,6 +22,7 @@ from pytest_devmem.baseline.entries import (
     why_no_figure,
     why_unseen,
 )
+from pytest_devmem.model import next_steps
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.measurement import HOST_SLACK
 from pytest_devmem.model.results import (
@@ -182,6 +184,10 @@ def _explain(status: str, old: StopPlace | None, new: Stop | None) -> str | None
     return {"lost": moved, "undecided": f"the peak is higher, but {moved}"}.get(status)
 
 
+def _result(status: str, peaks: dict[str, int], reason: str | None = None) -> BaselineResult:
+    return BaselineResult(status, peaks, reason, next_step=next_steps.BY_STATUS[status])
+
+
 def compare(
     result: TestResult | CallFigures, stored: Entry | None, rules: Rules
 ) -> Comparison | None:
@@ -189,14 +195,15 @@ def compare(
     arrays_only = any(old.arrays_only for old in (stored or {}).values())
     problem = why_no_figure(result, arrays_only=arrays_only)
     if not stored or result.exempt:
-        return None if problem else Comparison(BaselineResult("new", {}))
+        return None if problem else Comparison(_result("new", {}))
     peaks = {device: old.peak for device, old in stored.items() if old.recorded}
     first = next(iter(stored.values()))
     if unseen := why_unseen(result, arrays_only=arrays_only):
-        return Comparison(BaselineResult("unmeasured", peaks, "; ".join(unseen)))
+        return Comparison(_result("unmeasured", peaks, "; ".join(unseen)))
     if problem:
         where = f"it ends at {result.until}" if result.until else "it did not run"
-        return Comparison(BaselineResult("lost", peaks, f"the test has no figure now: {where}"))
+        why = f"the test has no figure now: {where}"
+        return Comparison(BaselineResult("lost", peaks, why, next_step=next_steps.RESTORE))
 
     # A test that has become trusted still has its figures up to the read that used to stop it.
     stop = result.until
@@ -229,6 +236,7 @@ def compare(
                 sites=grown_sites(usage, old),
                 ops=grown_ops(usage, old),
                 notes=in_model_terms(usage, old),
+                moved=moved_bytes(usage, old),
             )
             blame[item.subject] = tuple(growth_lines(usage, old))
     status = min((item.status for item in changes), key=STATUSES.index, default="new")
@@ -236,5 +244,6 @@ def compare(
     if status == "improved" and _has_left_the_gpus(stored, result):
         status, reason = "lost", "the test used a GPU, and now uses none"
     remodelled = any(_is_remodelled(old, rules) for old in stored.values())
-    found = BaselineResult(status, peaks, reason, remodelled, tuple(changes))
+    step = next_steps.BY_STATUS.get(status, "")
+    found = BaselineResult(status, peaks, reason, remodelled, tuple(changes), step)
     return Comparison(found, blame)

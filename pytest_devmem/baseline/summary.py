@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pytest_devmem.baseline.changes import change
 from pytest_devmem.baseline.comparison import STATUSES
 from pytest_devmem.baseline.entries import why_no_figure, why_unguarded
+from pytest_devmem.model import next_steps
 from pytest_devmem.model.results import BaselineRun, ChangeResult, TestResult
 from pytest_devmem.model.text import counted, printable, tally
 
@@ -14,11 +15,20 @@ _LISTED, _STOPS = 10, 5
 _ORDER = (*STATUSES, "gone")
 
 
+class Change(NamedTuple):
+    """A test, or an entry with no test, that is not the same as in the baseline."""
+
+    status: str
+    name: str
+    details: str
+    next_step: str
+
+
 class Summary(NamedTuple):
     """The parts that the terminal, the Markdown summary and the page all show."""
 
     statuses: dict[str, int]  # the number of tests with each that occurs, worst first
-    changes: list[tuple[str, str, str]]  # status, test and details, of all but the same
+    changes: list[Change]  # of all but the same
     coverage: str
     unguarded: str
     stops: list[tuple[int, str, str]]  # the number of tests, the line's place and its text
@@ -40,7 +50,9 @@ def changed(test: TestResult) -> list[ChangeResult]:
 def details(test: TestResult) -> str:
     """Why a test has its status, or else the changes that are past the tolerance."""
     if test.baseline and test.baseline.reason:
-        return test.baseline.reason
+        is_own_skip = test.outcome == "skipped" and (not test.until or test.until.kind == "exit")
+        skip = f" (skipped: {test.reason})" if is_own_skip and test.reason else ""
+        return test.baseline.reason + skip
     return "  ".join(f"{item.subject} {change(item.before, item.after)}" for item in changed(test))
 
 
@@ -61,19 +73,32 @@ def _coverage(guarded: Sequence[TestResult], unguarded: int) -> str:
     return ", ".join([*parts, f"{unguarded:,} not at all"])
 
 
+def without_a_test(run: BaselineRun) -> Iterator[Change]:
+    """The entries that no test was compared with."""
+    for key in run.lost:
+        why = run.why_lost.get(key, "its file was skipped, or its list of parameters is empty")
+        yield Change("lost", key, why, next_steps.RESTORE)
+    for key in run.gone if run.compared else ():
+        yield Change("gone", key, "there is no such test", next_steps.BY_STATUS["gone"])
+
+
+def why_nothing_compared(run: BaselineRun, environment: str) -> str:
+    """The sentence for a `Summary` with `nothing_compared`."""
+    if environment in run.environments or not run.environments:
+        return "no test that ran has an entry that it could be compared with"
+    theirs = "; ".join(map(repr, run.environments))
+    return f"this environment is {environment!r}, and the baseline's are {theirs}"
+
+
 def summarise(tests: Sequence[TestResult], run: BaselineRun) -> Summary:
     statuses = Counter(test.baseline.status for test in tests if test.baseline)
     statuses.update(gone=len(run.gone), lost=len(run.lost))
     changes = [
-        (test.baseline.status, test.nodeid, details(test))
+        Change(test.baseline.status, test.nodeid, details(test), test.baseline.next_step)
         for test in tests
         if test.baseline and test.baseline.status != "same"
     ]
-    changes += [
-        ("lost", key, "its file was skipped, or its list of parameters is empty")
-        for key in run.lost
-    ]
-    changes += [("gone", key, "") for key in run.gone if run.compared]
+    changes += without_a_test(run)
 
     why_not = _why_not_compared if run.compared else why_unguarded
     reasons = Counter(filter(None, map(why_not, tests)))
@@ -89,7 +114,7 @@ def summarise(tests: Sequence[TestResult], run: BaselineRun) -> Summary:
         _coverage(guarded, reasons.total()),
         tally(reasons.most_common()),
         [(count, *line) for line, count in stops.most_common(_STOPS)],
-        run.compared and not guarded and not (tests and all(test.exempt for test in tests)),
+        run.compared and not guarded and not all(test.exempt for test in tests),
         sum(test.baseline.without_workspaces for test in tests if test.baseline),
     )
 
@@ -100,9 +125,10 @@ def terminal_lines(summary: Summary, *, compared: bool, verbose: bool) -> Iterat
     for status in _ORDER:
         rows = [row for row in summary.changes if row[0] == status]
         shown = rows[: None if verbose else _LISTED]
-        yield from (printable(f"{status}: {name}  {text}".rstrip()) for _, name, text in shown)
+        yield from (printable(f"{status}: {name}  {text}".rstrip()) for _, name, text, _ in shown)
         if len(shown) < len(rows):
             yield f"{status}: and {counted(len(rows) - len(shown), 'more test')}; -v shows all"
+        yield from dict.fromkeys(f"  next: {row.next_step}" for row in rows if row.next_step)
     if count := summary.without_workspaces:
         yield (
             f"the workspace models have changed, so {counted(count, 'test')} compared without "

@@ -15,19 +15,18 @@ from pytest_devmem.model.caveats import Computed, Doubt, Extra
 # How often one line may read zeros before it counts as a loop that waits on a value.
 _PATIENCE, _TRUSTING_PATIENCE = 1_000, 200_000
 PLAIN_READS = ("other", "get", "item", "asnumpy")  # the ops of reads that the user makes
-USE_THE_EMULATOR = "; --devmem-emulate computes them"
 
 
-def meet(cause: str, detail: str = "") -> Doubt:
+def meet(cause: str) -> Doubt:
     """The user's running line depends on something made up. Stops the test, where that is safe."""
     __tracebackhide__ = True
     current = scope.current()
-    doubt = current.doubt_here(cause)._replace(detail=detail)
+    doubt = current.doubt_here(cause)
     current.meet(doubt)
     return doubt
 
 
-def read_unknown(cause: str | None, *, patience: int | None = None, detail: str = "") -> None:
+def read_unknown(cause: str | None, *, patience: int | None = None) -> None:
     """The host is about to see a value that no kernel computed. If we return, it is made up.
 
     `patience` lowers the number of reads that its line may make, for a loop that is slow.
@@ -37,7 +36,7 @@ def read_unknown(cause: str | None, *, patience: int | None = None, detail: str 
         op = sites.op_name(_native.current_op())
         by = "" if op in PLAIN_READS else f" by {op}"
         cause = f"device values were read{by}"
-    where, current = meet(cause, detail).where, scope.current()
+    where, current = meet(cause).where, scope.current()
     count = current.reads[where] = current.reads.get(where, 0) + 1
     if count > (patience or (_TRUSTING_PATIENCE if current.trusted else _PATIENCE)):
         raise EndlessRead(f"stopped a loop at {where}: it waits on values, and reads only zeros")
@@ -50,7 +49,7 @@ def withdraw_trust(because: str) -> None:
     if not current.trusted:
         return
     doubt = current.doubt_here("unknown values were read")
-    advice = "" if current.computes else USE_THE_EMULATOR
+    advice = "" if current.computes else "; --devmem-emulate computes them"
     doubt = doubt._replace(detail=f", and trust cannot replace them, as {because}{advice}")
     current.trusted, current.doubt = False, doubt
     current.meet(doubt)

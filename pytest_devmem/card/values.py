@@ -303,8 +303,7 @@ class Values:
                 f"values that were not computed were read ({why})", patience=patience
             )
         else:
-            advice = doubts.USE_THE_EMULATOR if self.memory.is_torchs(source) else ""
-            doubts.read_unknown(None, patience=patience, detail=advice)
+            doubts.read_unknown(None, patience=patience)
 
     def note_guess(self) -> None:
         """A read by the user's running expression is answered with a guess that sizes nothing."""

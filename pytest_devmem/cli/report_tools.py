@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from pytest_devmem.cli.arguments import AddParser, checked
+from pytest_devmem.model.runs import one_line
 from pytest_devmem.model.tolerance import Tolerance, parse_tolerance
 from pytest_devmem.reports import diff, html, json_report, write
 
@@ -31,6 +32,9 @@ def _write(chosen: argparse.Namespace) -> int:
 
 def _diff(chosen: argparse.Namespace) -> int:
     old, new = map(json_report.read_report, (chosen.old, chosen.new))
+    for path, report in ((chosen.old, old), (chosen.new, new)):
+        if report.run and report.run.status not in (0, 1):
+            print(f"warning: {path} may lack tests. {one_line(report.run)}", file=sys.stderr)
     names = [report.environment.get("name", "") for report in (old, new)]
     if names[0] != names[1]:
         print(f"warning: the environments differ: {names[0]!r} and {names[1]!r}", file=sys.stderr)
@@ -39,4 +43,5 @@ def _diff(chosen: argparse.Namespace) -> int:
     statuses = {item.status for item in found}
     if "grew" in statuses:
         return 1
-    return 3 if "unmeasured" in statuses else 0
+    was_cut_short = any(report.run and report.run.status not in (0, 1) for report in (old, new))
+    return 3 if "unmeasured" in statuses or was_cut_short else 0

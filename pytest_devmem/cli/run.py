@@ -5,6 +5,7 @@ import os
 import runpy
 import shlex
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ from pytest_devmem.cli import scripts
 from pytest_devmem.cli.arguments import AddParser
 from pytest_devmem.cli.scripts import CANNOT_TELL, Job
 from pytest_devmem.errors import EndlessRead, Undecided
+from pytest_devmem.files import is_special
 from pytest_devmem.judge import fitting, messages
 from pytest_devmem.measure import room, runtime, scope
 from pytest_devmem.measure.environment import environment, summary
@@ -28,6 +30,7 @@ from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.measurement import Measurement
 from pytest_devmem.model.results import Report
+from pytest_devmem.model.runs import UNFINISHED, run_result
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.summaries import script_result
 from pytest_devmem.model.text import counted, printable
@@ -55,6 +58,8 @@ class _Run:
         self._reporters = [(path.absolute(), reporter) for path, reporter in wanted if path]
         for path, reporter in self._reporters:
             reports.check(reporter, path)
+        self._began = time.time()
+        self._write(Report({}, (), run=run_result(None, [UNFINISHED], self._began)))
         scripts.start(chosen, self._job)
         budgets = [room.of_the_run()] if room.capacity() else []
         self._check = Check(Policy(), "call", budgets, curve=bool(self._reporters))
@@ -111,10 +116,16 @@ class _Run:
         result = script_result(printable(shlex.join(self._job.words)), found, verdicts)
         outcome = {0: "passed", CANNOT_TELL: "skipped"}.get(status, "failed")
         result = replace(result, outcome=outcome, reason=reason, diagnosis=note)
-        for path, reporter in self._reporters:
-            reports.write(reporter, path, Report(environment(found.trusted), (result,)))
+        run = run_result(status, filter(None, [reason]), self._began)
+        self._write(Report(environment(found.trusted), (result,), run=run))
+        for path, _ in self._reporters:
             print(f"devmem: wrote {path}")
         return status
+
+    def _write(self, report: Report) -> None:
+        for path, reporter in self._reporters:
+            if report.tests or not is_special(path):
+                reports.write(reporter, path, report)
 
     def _final_status(self, found: Measurement, verdicts: list[Verdict]) -> int:
         if any(each.outcome == "exceeded" for each in verdicts):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from pytest_devmem.judge.messages import skip_reason
+from pytest_devmem.model import next_steps
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.locations import Location
@@ -64,11 +65,15 @@ def ending(
     if raised is Raised.ENDLESS_READ:
         return Ending("skip", f"{skip_reason(verdicts, known.doubt)}; {message}")
     if known.doubt and (raised is not Raised.NOTHING or not known.trusted):
-        return Ending("skip", skip_reason(verdicts, known.doubt))
+        return _skip(skip_reason(verdicts, known.doubt), next_steps.after_doubt(known.doubt))
     if raised is Raised.UNDECIDED:
         return Ending("skip", message)
     if raised is not Raised.NOTHING:
         return Ending("skip", f"dry run: values were taken to be valid at {known.guessed_valid}")
     if any(verdict.outcome == "undecided" for verdict in verdicts):
-        return Ending("skip", skip_reason(verdicts, None))
+        return _skip(skip_reason(verdicts, None), next_steps.TRUST)
     return Ending("own")
+
+
+def _skip(reason: str, next_step: str) -> Ending:
+    return Ending("skip", f"{reason}; next: {next_step}" if next_step else reason)

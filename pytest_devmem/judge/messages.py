@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pytest_devmem.errors import BudgetExceeded, Unmeasured
 from pytest_devmem.judge.budgets import bounds
 from pytest_devmem.judge.callers import caller_lines
-from pytest_devmem.model import composition
+from pytest_devmem.model import composition, next_steps
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.measurement import Blocks, Figure, Site, Usage
@@ -32,7 +32,8 @@ def failure(verdict: Verdict) -> str:
     """Why a verdict fails, with the lines to blame."""
     budget, device = verdict.budget, verdict.device
     if verdict.unmeasured:
-        return f"{budget.kind} on {device} is unmeasured: {verdict.unmeasured}"
+        step = next_steps.after_verdict(verdict)
+        return f"{budget.kind} on {device} is unmeasured: {verdict.unmeasured}\nnext: {step}"
     lines = verdict.text.split("\n") if verdict.text else [_headline(verdict), *_evidence(verdict)]
     lines[0] += _in_child(verdict)
     # Summaries, such as JUnit's message, keep only a failure's first lines.
@@ -40,16 +41,15 @@ def failure(verdict: Verdict) -> str:
     lines += [printable(str(assumption)) for assumption in verdict.measurement.assumptions]
     if doubt := verdict.measurement.doubt:
         lines.append(printable(f"{doubt}; what came later is not certain"))
-    return "\n".join([*lines, *([verdict.advice] if verdict.advice else [])])
+    last = f"next: {next_steps.RECORD}" if budget.kind == "baseline" else verdict.advice
+    return "\n".join([*lines, *([last] if last else [])])
 
 
 def skip_reason(verdicts: Sequence[Verdict], doubt: Doubt | None) -> str:
     """Why a simulated run can neither pass nor fail a test."""
     open_ = [verdict for verdict in verdicts if verdict.outcome == "undecided"]
     if doubt is None:
-        has_estimate = any(not verdict.text for verdict in open_)
-        hint = " (--devmem-trust-estimates judges the estimate)" if has_estimate else ""
-        return f"undecided: {'; '.join(map(open_question, open_))}{hint}"
+        return f"undecided: {'; '.join(map(open_question, open_))}"
     # A baseline is no budget of the user's, and the summary says how far it reaches.
     verdicts = [verdict for verdict in verdicts if verdict.budget.kind != "baseline"]
     if not verdicts:
@@ -79,6 +79,7 @@ def composition_lines(usage: Usage) -> Iterator[str]:
         for text, (part, size) in zip(sizes, usage.composition, strict=True):
             share = f"{size / usage.peak:.0%}"
             yield f"  {text:>{max(map(len, sizes))}}  {share:>4}  {composition.title(part)}"
+        yield from filter(None, [composition.left_out(dict(usage.composition))])
     shown = usage.modules[:_LAYERS]
     totals = [sum(size for _, size in roles) for _, roles in shown]
     yield from ["the largest layers:"] if shown else []
@@ -95,7 +96,9 @@ def peak_lines(usage: Usage) -> Iterator[str]:
     yield from site_lines(usage.sites)
 
 
-def site_lines(sites: Sequence[Site], limit: int = _SITES, total: int = 0) -> Iterator[str]:
+def site_lines(
+    sites: Sequence[Site], limit: int = _SITES, total: int = 0, noun: str = "block"
+) -> Iterator[str]:
     """A line for each site, and under it its expressions, with op and array type, and callers.
 
     The shares are of `total`, by default the sum of the sites.
@@ -105,7 +108,7 @@ def site_lines(sites: Sequence[Site], limit: int = _SITES, total: int = 0) -> It
         (
             format_size(site.bytes),
             f"{site.bytes / total:.0%}",
-            counted(site.blocks, "block"),
+            counted(site.blocks, noun),
             printable(str(site.parts[0].location)),
         )
         for site in sites[:limit]
@@ -118,7 +121,8 @@ def site_lines(sites: Sequence[Site], limit: int = _SITES, total: int = 0) -> It
         for part in site.parts[:_PARTS]:
             size = f", {format_size(part.bytes)}" if len(site.parts) > 1 else ""
             holder = f", held by {part.holder}" if part.holder else ""
-            yield " " * width(head) + printable(f"{_carets(part)}{part.label}{size}{holder}")
+            label = part.label if noun == "block" else part.op
+            yield " " * width(head) + printable(f"{_carets(part)}{label}{size}{holder}")
         if len(site.parts) > _PARTS:
             yield " " * width(head) + f"and {len(site.parts) - _PARTS} more"
         yield from (" " * (a + 4) + line for line in under)
@@ -186,15 +190,21 @@ def _headline(verdict: Verdict) -> str:
         )
         name = "at_least"
     amount = _show(verdict, value) if low == high else f"of {hedge} {_show(verdict, value)}"
+    excess, estimate = _show(verdict, abs(value - limit)), _show(verdict, verdict.figure.value)
+    if estimate != _show(verdict, value):  # The lines and the advice are about the estimate.
+        amount, excess = (
+            f"of about {estimate} ({hedge} {_show(verdict, value)})",
+            f"at least {excess}",
+        )
     exact = "" if budget.kind == "max_allocations" else f" ({value:,} {sign} {limit:,} B)"
-    return (
-        f"{_subject(verdict)} {amount} {verb} {name} {_show(verdict, limit)} "
-        f"by {_show(verdict, abs(value - limit))}{exact}"
-    )
+    return f"{_subject(verdict)} {amount} {verb} {name} {_show(verdict, limit)} by {excess}{exact}"
 
 
 def _evidence(verdict: Verdict) -> Iterator[str]:
     usage, kind = verdict.measurement.on(verdict.device), verdict.budget.kind
+    if lines := verdict.blamed:
+        yield "the op's largest call:" if verdict.budget.op else "the lines that copied:"
+        yield from site_lines(lines, noun="call" if verdict.budget.op else "transfer")
     if kind == "max_leak":
         leak = verdict.measurement.leak_on(verdict.device)
         yield "still live after a collection:"
@@ -212,10 +222,7 @@ def _evidence(verdict: Verdict) -> Iterator[str]:
             yield f"  {printable(op.name)}: {calls}, {format_size(op.bytes_allocated)} allocated"
         if len(ops) > _SITES:
             yield f"  and {counted(len(ops) - _SITES, 'more op')}"
-    elif usage.sites and verdict.budget.op:
-        yield "live at the window's peak:"
-        yield from site_lines(usage.sites)
-    elif usage.sites:
+    elif usage.sites and not verdict.budget.op:
         if kind in ("max_reserved", "fits"):
             yield f"the window's own live blocks peaked at {format_size(usage.peak)}"
         yield from peak_lines(usage)

@@ -11,7 +11,6 @@ from pytest_devmem.model.devices import NAMES
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import (
     Blocks,
-    Point,
     Site,
     Stack,
     ThreadUsage,
@@ -105,9 +104,11 @@ def threads_of(
 
 def timeline_of(row: _native.TimelineRow) -> Timeline:
     """A window's curve, with places and op names for the ledger's numbers."""
-    places = {site: blamed(site) for site in {*row.lines, *(point.site for point in row.points)}}
-    points = [
-        Point(event, size, shares, places[site], sites.op_name(op), freed)
-        for event, size, shares, site, op, freed in row.points
-    ]
-    return Timeline(tuple(places[site] for site in row.lines), tuple(points), row.events)
+    origins = tuple([(blamed(site), sites.op_name(op)) for site, op in row.origins])
+    lines = tuple(map(blamed, row.lines))
+    return Timeline(row.length, lines, row.by_line, row.events, origins, row.origin_of, row.freed)
+
+
+def copies_of(rows: Iterable[tuple[int, int, int]]) -> tuple[Site, ...]:
+    """The transfers by line, from each site's bytes and count."""
+    return by_line(Blocks(blamed(site), "copied", None, size, count) for site, size, count in rows)

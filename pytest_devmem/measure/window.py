@@ -34,6 +34,7 @@ from pytest_devmem.model.measurement import (
 
 _NO_OPS = (Unseen(CPU, op_hooks.OFF, "op"), Unseen(EACH_GPU, op_hooks.OFF, "op"))
 _OPTIONAL = _native.Purpose.convolution_workspace.value
+_NO_TIMELINE = Timeline()
 _IN_GRAPH = _native.Purpose.in_graph.value
 _with_curves: list[_native.Window] = []  # the open windows that keep a timeline
 
@@ -48,11 +49,11 @@ def gpus_used() -> tuple[str, ...]:
 class Window:
     """A span of time whose allocations are measured. It is open until `close`.
 
-    With `curve` it keeps the live bytes over time. With `stacks` it records the callers of each
-    site, and which blocks the cycle collector frees. Without `costs`, its ops may lack their flops
-    and the bytes that they access. `samples` is the number of times that `sample_leaks` will be
-    called. A window that is opened for other code is given that code's `owner`: its scope, and the
-    ledger's id for its thread.
+    With `curve` it keeps the live bytes over time, and so does a `charted` one inside it. With
+    `stacks` it records the callers of each site, and which blocks the cycle collector frees.
+    Without `costs`, its ops may lack their flops and the bytes that they access. `samples` is the
+    number of times that `sample_leaks` will be called. A window that is opened for other code is
+    given that code's `owner`: its scope, and the ledger's id for its thread.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Window:
         label: str = "",
         *,
         curve: bool = False,
+        charted: bool = False,
         stacks: bool = False,
         costs: bool = True,
         samples: int = 0,
@@ -75,7 +77,8 @@ class Window:
         self._watches = [Watches() for _ in range(samples + 1)]
         self._unseen: list[Unseen] = []  # by the samples' watches
         self._older_pools = registry.older_pools()
-        self.native = _native.Window(curve, stacks, costs, owner[1] if owner else 0)
+        curve_too = curve or (charted and self._outer is not None)
+        self.native = _native.Window(curve_too, stacks, costs, owner[1] if owner else 0)
         if curve:
             _with_curves.append(self.native)
         self.scope = owner[0] if owner else scope.join()
@@ -208,7 +211,12 @@ class Window:
         return Figure(amount.bytes, self._certain(amount.low), high)
 
     def _ops(self, row: _native.UsageRow) -> tuple[OpUsage, ...]:
-        return tuple([OpUsage(*op[:-1], self._figure(op.peak, row.slack)) for op in row.ops])
+        return tuple(
+            [
+                OpUsage(*op[:-2], self._figure(op.peak, row.slack), location(op.site))
+                for op in row.ops
+            ]
+        )
 
     def _usage(self, row: _native.UsageRow, *, ran_backward: bool) -> Usage:
         guesses = [*map(guess_of, row.guesses)]
@@ -222,7 +230,6 @@ class Window:
         outside = extras["communicators"].size.high if "communicators" in extras else 0
         device, peak = NAMES[row.device], self._figure(row.peak, row.slack)
         stacks = self._stacks
-        timeline = groups.timeline_of(row.timeline) if row.timeline else Timeline()
         collected = [group for group in row.at_peak if group.collected]
         return Usage(
             device=device,
@@ -239,12 +246,12 @@ class Window:
             sites=groups.sites_of(row.at_peak, stacks=stacks),
             retained_sites=groups.sites_of(row.retained, stacks=stacks) if row.retained else (),
             ops=self._ops(row),
-            curve=tuple([point.bytes for point in timeline.points]),
+            curve=row.timeline.curve if row.timeline else (),
             unmodelled_peak=row.peak.unmodelled,
             composition=_composition(row.purposes) if row.purposes else (),
             guesses=tuple(guesses),
             may_overflow=_may_overflow(row, outside or 0),
-            timeline=timeline,
+            timeline=groups.timeline_of(row.timeline) if row.timeline else _NO_TIMELINE,
             threads=groups.threads_of(row.at_peak, self._older_threads, stacks=stacks),
             collected=groups.sites_of(collected, stacks=stacks) if collected else (),
             thread_peaks=row.thread_peaks,
@@ -254,6 +261,7 @@ class Window:
             optional=row.purposes[_OPTIONAL] if row.purposes else 0,
             modules=modules.by_path(row.modules) if row.modules else (),
             never_used=row.purposes[_IN_GRAPH] if row.purposes and not ran_backward else 0,
+            copies=groups.copies_of(row.copies) if row.copies else (),
         )
 
 

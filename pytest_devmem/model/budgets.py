@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pytest_devmem.model.cards import CARDS, card_named
 from pytest_devmem.model.devices import CPU, EACH_GPU, parse_device
-from pytest_devmem.model.measurement import Figure, Measurement
+from pytest_devmem.model.measurement import Blocks, Figure, Measurement, Site, by_line
 from pytest_devmem.model.sizes import format_size, parse_count, parse_size
 
 Outcome = Literal["held", "exceeded", "undecided"]
@@ -53,6 +53,16 @@ class Verdict(NamedTuple):
     advice: str = ""
     because: str = ""  # the guesses that left it undecided, in words
     causes: tuple[str, ...] = ()  # why the figure is so high, in sentences
+    cautions: tuple[str, ...] = ()  # It held, but may not check what its author meant.
+
+    @property
+    def blamed(self) -> tuple[Site, ...]:
+        """For a budget on transfers or on an op, the lines that make up its figure."""
+        usage = self.measurement.on(self.device)
+        if self.budget.kind == "max_transfer":
+            return usage.copies
+        calls = (op for op in usage.ops if op.name == self.budget.op and op.peak.value)
+        return by_line(Blocks(op.where, op.name, None, op.peak.value, 1) for op in calls)
 
     @property
     def fails(self) -> bool:

@@ -63,3 +63,10 @@ def never_used(size: int) -> str:
         f"{format_size(size)} of the peak is tensors that autograd recorded for a backward pass "
         "that never ran. If no gradients are needed, run that code under torch.no_grad()."
     )
+
+
+def left_out(parts: Iterable[str]) -> str:
+    """The sentence for a peak with no parameters in it, or else ""."""
+    if "parameters" in (names := {*parts}) or not names & {"activations", "gradients"}:
+        return ""
+    return "A model from before the window, as from a fixture, is not part of its peak."

@@ -11,23 +11,20 @@ from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.locations import ArrayType, Location
 
 
-class Point(NamedTuple):
-    """The fullest moment of one stretch of events."""
-
-    event: int  # how many events had happened, this one included
-    bytes: int
-    by_line: tuple[int, ...]  # the bytes of each of `Timeline.lines`; other lines hold the rest
-    location: Location  # the line that allocated this event's block
-    op: str  # the op that allocated it
-    freed: bool  # The event freed the block.
-
-
 class Timeline(NamedTuple):
-    """At most 96 points, of which one is the window's first peak."""
+    """What a curve is made of, with the fields of `TimelineResult`.
 
-    lines: tuple[Location, ...] = ()  # the few that held the most, largest first
-    points: tuple[Point, ...] = ()
-    events: int = 0
+    It has at most 96 points. Each is the fullest moment of a stretch of events, so one of them is
+    the window's first peak.
+    """
+
+    length: int = 0
+    lines: tuple[Location, ...] = ()
+    by_line: tuple[tuple[int, ...], ...] = ()
+    events: tuple[int, ...] = ()
+    origins: tuple[tuple[Location, str], ...] = ()
+    origin_of: tuple[int, ...] = ()
+    freed: tuple[bool, ...] = ()
 
 
 class Span(NamedTuple):
@@ -117,6 +114,7 @@ class OpUsage(NamedTuple):
     bytes_allocated: int
     workspace_bytes: int
     peak: Figure
+    where: Location  # the first call that reached `peak`
 
 
 class Guess(NamedTuple):
@@ -203,6 +201,7 @@ class Usage(NamedTuple):
     optional: int = 0  # the part of the peak that is a convolution's workspace
     modules: Modules = ()  # as `Measurement.modules`, in pairs
     never_used: int = 0  # the part that autograd recorded, if no backward pass ran
+    copies: tuple[Site, ...] = ()  # `transferred` by line, where a block stands for one transfer
 
     @property
     def peak_range(self) -> Figure:

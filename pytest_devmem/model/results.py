@@ -95,8 +95,8 @@ class TimelineResult(Record, frozen=True):
     by_line: tuple[tuple[Count, ...], ...]  # the live bytes of each of `lines`
     events: tuple[Count, ...]
     origins: tuple[tuple[FrameResult, str], ...]  # a line and an op
-    origin_of: tuple[Count, ...]  # where the event's block came from, as an index of `origins`
-    freed: tuple[bool, ...]  # The event freed its block.
+    origin_of: tuple[Count, ...]  # what changed most since the point before, as an index of those
+    freed: tuple[bool, ...]  # That change was a fall.
 
     def __post_init__(self) -> None:
         columns = (self.origin_of, self.freed, *self.by_line)
@@ -183,6 +183,11 @@ class BudgetResult(Record, frozen=True):
     leaked: tuple[SiteResult, ...] = ()  # what survived a collection, if that broke the budget
     child: str | None = None  # the child process that it was judged in, if it was
     card: str | None = None  # the one whose memory is the limit of a `fits`
+    lines: tuple[SiteResult, ...] = ()  # those that made the transfers, or the op's largest call
+    unjudged: str | None = None  # why it has no figure at all
+    trusted: bool = False  # The verdict rests on an estimate, or on made-up values.
+    caution: str = ""  # It held, but may not check what its author meant.
+    next_step: str = ""
 
     @property
     def share(self) -> float:
@@ -193,7 +198,15 @@ class BudgetResult(Record, frozen=True):
 
     @property
     def status(self) -> str:
+        """The verdict, with the two kinds of "undecided" that have no figure told apart."""
+        if self.unjudged:
+            return "not judged"
         return "unmeasured" if self.unmeasured else self.verdict
+
+    @property
+    def has_figure(self) -> bool:
+        """False if `value` means nothing."""
+        return not (self.unmeasured or self.unjudged)
 
 
 class ProcessResult(Record, frozen=True):
@@ -241,6 +254,7 @@ class ChangeResult(Record, frozen=True):
     # The peaks are not the call phase's own, but those of this part of the test.
     part: Part | None = None
     notes: tuple[str, ...] = ()  # sentences on the growth, such as the roles and layers that grew
+    moved: Count = 0  # how much of what `sites` gained was allocated before too, if most of it was
 
     @property
     def subject(self) -> str:
@@ -255,6 +269,7 @@ class BaselineResult(Record, frozen=True):
     reason: str | None = None
     without_workspaces: bool = False  # Our models have changed since, so they were left out.
     changes: tuple[ChangeResult, ...] = ()
+    next_step: str = ""
 
 
 class CallFigures(Record, frozen=True):
@@ -360,6 +375,31 @@ class BaselineRun(Record, frozen=True):
     compared: bool
     gone: tuple[str, ...] = ()  # entries whose file was collected whole, without them
     lost: tuple[str, ...] = ()  # entries whose file was skipped as a whole
+    why_lost: dict[str, str] = {}  # by each of those, the skip's reason
+    environments: tuple[str, ...] = ()  # all that the file has entries for
+
+
+class RunResult(Record, frozen=True, omit_defaults=False):
+    """How a run ended. A report that was written before its end has no `status`."""
+
+    outcome: str  # passed, failed, stopped or unfinished
+    status: int | None  # the process's exit status
+    reasons: tuple[str, ...]
+    started: str  # such as "2026-01-31 09:30:00 UTC"
+    seconds: float
+
+    @property
+    def headline(self) -> str:
+        """Such as "The run failed with status 1"."""
+        if self.status is None:
+            return "The run did not finish"
+        return f"The run {self.outcome}" + (f" with status {self.status}" if self.status else "")
+
+    @property
+    def time(self) -> str:
+        """When it began, and how long it took."""
+        took = "" if self.status is None else f", and took {self.seconds:,.1f} s"
+        return f"It began at {self.started}{took}."
 
 
 class Report(Record, frozen=True):
@@ -368,3 +408,4 @@ class Report(Record, frozen=True):
     environment: Environment
     tests: tuple[TestResult, ...]
     baseline: BaselineRun | None = None
+    run: RunResult | None = None  # Version 1 of the JSON report did not record it.

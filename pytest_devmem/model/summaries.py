@@ -3,7 +3,11 @@
 import functools
 from collections.abc import Iterable, Sequence
 
-from pytest_devmem.model.budgets import Verdict
+from msgspec.structs import replace
+
+from pytest_devmem.model import next_steps
+from pytest_devmem.model.budgets import Budget, Verdict
+from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import IDLE, Measurement, Site, Stack, Timeline, Usage
@@ -43,22 +47,10 @@ def _stacks(stacks: Sequence[Stack]) -> tuple[StackResult, ...]:
 
 
 def _timeline(timeline: Timeline) -> TimelineResult:
-    events, _, by_line, places, ops, freed = zip(*timeline.points, strict=True)
-    origins: dict[tuple[FrameResult, str], int] = {}
-    origin_of = [
-        origins.setdefault(origin, len(origins))
-        for origin in zip(map(_frame, places), ops, strict=True)
-    ]
-    sizes: dict[int, int] = {}  # A line keeps its size over many points, so they share the object.
-    return TimelineResult(
-        timeline.events,
-        tuple(map(_frame, timeline.lines)),
-        tuple(tuple(map(sizes.setdefault, row, row)) for row in zip(*by_line, strict=True)),
-        events,
-        tuple(origins),
-        tuple(origin_of),
-        freed,
-    )
+    length, lines, by_line, events, origins, origin_of, freed = timeline
+    named = tuple([(_frame(place), op) for place, op in origins])
+    frames = tuple(map(_frame, lines))
+    return TimelineResult(length, frames, by_line, events, named, origin_of, freed)
 
 
 def _site(site: Site) -> SiteResult:
@@ -108,7 +100,7 @@ def device_result(usage: Usage) -> DeviceResult:
         curve=usage.curve,
         unmodelled_peak=usage.unmodelled_peak if usage.unmodelled_peak < usage.peak else None,
         composition=dict(usage.composition),
-        timeline=_timeline(usage.timeline) if usage.timeline.points else None,
+        timeline=_timeline(usage.timeline) if usage.timeline.events else None,
         thread_peaks=usage.thread_peaks,
         arrays_peak=usage.arrays_peak if usage.arrays_peak != usage.peak else None,
         reserved=None if usage.device == CPU else max(usage.reserved, usage.peak),
@@ -193,6 +185,26 @@ def _budget(verdict: Verdict, window_index: int | None, of_block: bool) -> Budge
         leaked=tuple(map(_site, leaked)) if budget.kind in ("max_leak", "no_growth") else (),
         child=printable(str(measurement.child)) if measurement.child else None,
         card=budget.card,
+        lines=tuple(map(_site, verdict.blamed[:_PARTS])) if explained else (),
+        trusted=measurement.trusted and not low == high == value,
+        caution="; ".join(verdict.cautions),
+        next_step=next_steps.after_verdict(verdict),
+    )
+
+
+def unjudged_result(budget: Budget, doubt: Doubt | None, why: str) -> BudgetResult:
+    """A declared budget that got no verdict. With a `doubt`, that is the reason."""
+    return BudgetResult(
+        budget.kind,
+        budget.device or "any device",
+        budget.limit,
+        0,
+        "undecided",
+        budget.at_least,
+        budget.op,
+        card=budget.card,
+        unjudged=printable(str(doubt)) if doubt else why,
+        next_step=(doubt and next_steps.after_doubt(doubt)) or next_steps.REACH_THE_END,
     )
 
 
@@ -210,6 +222,8 @@ def _window(measurement: Measurement, verdicts: Sequence[Verdict]) -> WindowResu
     spans = {span.device: (span.begin, span.end) for span in measurement.spans}
     named = [verdict.device for verdict in verdicts]
     label, devices = measurement.label, device_results(measurement, named)
+    if all(verdict.outcome == "held" for verdict in verdicts):  # The call's chart is enough.
+        devices = {name: replace(d, curve=(), timeline=None) for name, d in devices.items()}
     if child := measurement.child:
         label = printable(str(child) if label == "call" else f"{label}, in {child}")
         return WindowResult(label, devices, {}, ProcessResult(printable(child.name), child.pid))

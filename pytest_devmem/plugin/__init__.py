@@ -58,6 +58,10 @@ def _prepare(config: pytest.Config, arguments: object) -> None:
     with contextlib.suppress(TypeError):  # `internals.check` will report it to the first budget.
         markers.install(config)
     _keep_modules(config)
+    if chosen.files:
+        from pytest_devmem.plugin import outputs
+
+        outputs.of(config, chosen)
     if not chosen.op_hooks:
         from pytest_devmem.measure import op_hooks
 

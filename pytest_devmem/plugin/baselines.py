@@ -11,10 +11,11 @@ from pytest_devmem.baseline import comparison, file
 from pytest_devmem.baseline.entries import Entry, entry_of, why_unguarded
 from pytest_devmem.baseline.inventory import Inventory, Missing
 from pytest_devmem.baseline.keys import Keys, file_of
-from pytest_devmem.baseline.summary import Summary, summarise, terminal_lines
+from pytest_devmem.baseline.summary import Summary, summarise, terminal_lines, why_nothing_compared
 from pytest_devmem.errors import FileRefused
 from pytest_devmem.files import check_writable
 from pytest_devmem.measure import environment, runtime
+from pytest_devmem.model import next_steps
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.measurement import Figure, Measurement
 from pytest_devmem.model.results import (
@@ -33,7 +34,6 @@ from pytest_devmem.plugin import markers
 from pytest_devmem.plugin.internals import has_no_parameters
 from pytest_devmem.plugin.options import Options
 
-_RECORD_IT = "if that is intended, record it with --devmem-save"
 _PARTIAL_FLAGS = {"--lf": "lf", "--stepwise": "stepwise", "--setup-only": "setuponly"}
 _OUTCOMES = {"grew": "exceeded", "same": "held", "improved": "held"}
 
@@ -45,7 +45,7 @@ def _verdict(change: ChangeResult, blame: Sequence[str], measurement: Measuremen
         Figure.exactly(change.after),
         _OUTCOMES.get(change.status, "undecided"),  # type: ignore[arg-type]
         measurement,
-        text="\n".join([change.headline, *blame, _RECORD_IT]).lstrip(),
+        text="\n".join([change.headline, *blame]).lstrip(),
     )
 
 
@@ -64,7 +64,7 @@ class Baselines:
         stored = file.load(path) if path.exists() else {}
         if options.save:
             check_writable(path)
-        self._environment, self._other_environments = environment.name(), list(stored)
+        self._environment, self._environments = environment.name(), tuple(stored)
         self._entries = stored.get(self._environment, {})
         # A comparison must measure as its entries were measured. Where they differ, measuring in
         # today's way can only raise the others' figures, so no growth is hidden.
@@ -105,7 +105,7 @@ class Baselines:
         report = yield
         name, files = self._keys.of_path(collector.path), self._inventory.files
         if report.skipped:
-            self._inventory.skipped.add(name)
+            self._inventory.skipped[name] = printable(report.longrepr[2].removeprefix("Skipped: "))
         if not isinstance(collector, (pytest.Directory, pytest.Session)):
             files[name] = files.get(name, True) and report.passed
         return report
@@ -187,13 +187,17 @@ class Baselines:
         found, self._latest = self._latest, None
         if report.when == "setup" and report.skipped and self.entry_for(item):
             reason = getattr(report, "wasxfail", None) or report.longrepr[2]
-            found = BaselineResult("lost", {}, f"the test no longer runs ({reason})")
+            why = f"the test no longer runs ({reason})"
+            found = BaselineResult("lost", {}, why, next_step=next_steps.RESTORE)
         if found and not report.failed and found.status not in ("same", "improved"):
             problem = {
-                "new": "the baseline has no entry for this test; record one with --devmem-save",
+                "new": "the baseline has no entry for this test",
                 "grew": "the peak grew, in a test that is expected to fail",
             }.get(found.status, f"{found.status}: {found.reason}")
-            report.outcome, report.longrepr = "failed", f"--devmem-strict-compare: {problem}"
+            if report.skipped and report.when == "call" and isinstance(report.longrepr, tuple):
+                problem += f" ({report.longrepr[2]})"
+            report.outcome = "failed"
+            report.longrepr = f"--devmem-strict-compare: {problem}; next: {found.next_step}"
             vars(report).pop("wasxfail", None)
         return report
 
@@ -201,19 +205,22 @@ class Baselines:
     def run(self) -> BaselineRun:
         """What the reports say of the baseline as a whole."""
         missing, compared = self._missing, self._options.compare
-        return BaselineRun(compared, missing.gone, missing.skipped if compared else ())
+        lost = missing.skipped if compared else {}
+        return BaselineRun(compared, missing.gone, tuple(lost), lost, self._environments)
 
-    def finish(self, tests: Sequence[TestResult], session: pytest.Session) -> None:
-        """Saves, and fails a comparison that has gaps. Raises FileRefused if it cannot save."""
-        self._summary = summary = summarise(tests, self.run)
+    def finish(self, tests: Sequence[TestResult], *, passed: bool) -> str:
+        """Saves, or says why a comparison with gaps fails. Raises FileRefused if it cannot save."""
+        run = self.run
+        self._summary = summary = summarise(tests, run)
         if self._options.save:
-            self._save(tests, passed=session.exitstatus == pytest.ExitCode.OK)
-        elif summary.nothing_compared:
+            self._save(tests, passed=passed)
+        elif self._strict and run.lost:
+            reasons = "; ".join([*dict.fromkeys(run.why_lost.values())][:3])
+            count = counted(len(run.lost), "test")
+            self._failure = f"--devmem-strict-compare: guards were lost, of {count}: {reasons}"
+        elif summary.nothing_compared or (passed and not tests):
             self._failure = "--devmem-compare: nothing was compared"
-        elif self._strict and self.run.lost:
-            self._failure = "--devmem-strict-compare: guards were lost"
-        if self._failure:
-            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        return self._failure
 
     def _save(self, tests: Sequence[TestResult], *, passed: bool) -> None:
         missing, path = self._missing, self._options.baseline
@@ -249,12 +256,8 @@ class Baselines:
             return
         terminal.write_sep("=", "devmem baseline")
         if summary.nothing_compared:
-            others = "; ".join(map(repr, self._other_environments)) or "none"
-            for line in (
-                "NOTHING WAS COMPARED: the baseline has no matching entry for these tests",
-                f"this environment is {self._environment!r}, and the baseline's are {others}",
-            ):
-                terminal.write_line(printable(line), red=True, bold=True)
+            why = why_nothing_compared(self.run, self._environment)
+            terminal.write_line(printable(f"NOTHING WAS COMPARED: {why}"), red=True, bold=True)
         compared, verbose = self._options.compare, terminal.verbosity > 0
         lines = terminal_lines(summary, compared=compared, verbose=verbose)
         for line in (*lines, *self._messages):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, final
 import pytest
 
 from pytest_devmem import _native
+from pytest_devmem.api.check import warn
 from pytest_devmem.backends import builtin_backends
 from pytest_devmem.measure import runtime, scope, sites
 from pytest_devmem.measure.backend import Backend
@@ -248,7 +249,7 @@ class Runner:
             if ending is not None and not waiting:
                 raise ending
             if attempt.passed and attempt.verdicts:
-                self._suite.policy.caution(attempt.verdicts, attempt.code.first_line)
+                warn(attempt.verdicts, attempt.code.first_line)
         finally:
             own = ending = None  # A cycle through this frame would keep the arrays.
 

@@ -138,3 +138,11 @@ def uncaptured(config: pytest.Config) -> contextlib.AbstractContextManager[objec
     """Inside it, the standard streams are the terminal's."""
     capture: Any = config.pluginmanager.get_plugin("capturemanager")
     return capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
+
+
+def add_junit_error(config: pytest.Config, name: str, message: str) -> None:
+    """Adds a failed case to pytest's JUnit report, if there is one, and to no other."""
+    for plugin in config.pluginmanager.get_plugins():
+        if type(plugin).__name__ == "LogXML":
+            report = pytest.CollectReport(name, "failed", message, [])
+            plugin.pytest_collectreport(report)

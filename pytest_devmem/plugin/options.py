@@ -57,8 +57,8 @@ class Options:
 
     @property
     def records_all_stacks(self) -> bool:
-        """True if tests with no budget need callers too. Recording them costs time."""
-        return self.keeps_curves or self.compare
+        """True if tests with no budget need callers and layers too. Recording them costs time."""
+        return self.keeps_curves or self.compare or self.save
 
     @property
     def declares_for_all(self) -> bool:

@@ -3,24 +3,31 @@
 import importlib
 import os
 from collections.abc import Generator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
 import pytest
 from msgspec.structs import replace
 
-from pytest_devmem import reports
 from pytest_devmem.errors import FileRefused
 from pytest_devmem.files import check_writable
 from pytest_devmem.measure.environment import environment, summary
-from pytest_devmem.model.results import FAILED, CallFigures, Report, TestResult, from_json, to_json
+from pytest_devmem.model.results import (
+    FAILED,
+    CallFigures,
+    Report,
+    RunResult,
+    TestResult,
+    from_json,
+    to_json,
+)
+from pytest_devmem.model.runs import first_line, one_line
 from pytest_devmem.model.text import counted, printable
-from pytest_devmem.plugin import options
+from pytest_devmem.plugin import internals, options, outputs
 
 if TYPE_CHECKING:
     from pytest_devmem.plugin.baselines import Baselines
 
-_REASON_LENGTH = 500
+_PHASES = ("setup", "call", "teardown")
 _PASSED = ("passed", None)
 
 
@@ -40,10 +47,7 @@ def _reason(report: Any) -> str | None:
         text = crash.message.removeprefix("pytest_devmem.errors.")
     else:  # pytest has no exception for it, as with a strict xfail or a missing fixture.
         text = getattr(report.longrepr, "errorstring", None) or str(report.longrepr or "")
-    line = text.strip().partition("\n")[0]
-    if len(line) > _REASON_LENGTH:
-        line = f"{line[:_REASON_LENGTH]}..."
-    return printable(line) or None
+    return first_line(text) or None
 
 
 @final
@@ -76,16 +80,14 @@ class Results:
         self._outcomes: dict[str, tuple[str, str | None]] = {}  # with pytest's reason
         self._notes: dict[str, None] = {}
         self._errors: list[str] = []
-        self._written: list[Path] = []
+        self._failure = ""  # of the comparison as a whole
         self._announced = False
         self._unjudged = 0  # the budgets of skipped tests
         self._home = None if hasattr(config, "workerinput") else os.getpid()
         self._courier: _Courier | None = None
         self._published: dict[str, tuple[TestResult, str]] = {}  # with the baseline's key
-        self._reporters: dict[Path, reports.Reporter] = {
-            path: importlib.import_module(f"pytest_devmem.reports.{module}")
-            for module, path in chosen.files.items()
-        }
+        self._outputs = outputs.of(config, chosen)
+        self._ending: RunResult | None = None
         self.baselines: Baselines | None = None
         try:
             self._check_paths()
@@ -99,16 +101,12 @@ class Results:
 
             self.baselines = Baselines(self._config, chosen)
             self._config.pluginmanager.register(self.baselines, "devmem-baselines")
-        paths = [path.resolve() for path in (*chosen.files.values(), chosen.baseline)]
-        if len(set(paths)) < len(paths):
-            raise FileRefused("each report and the baseline need a path each")
-        for path, reporter in self._reporters.items():
-            reports.check(reporter, path)
+        self._outputs.check()
         if chosen.profile:
             from pytest_devmem.profiler.files import can_write_xspace
 
             check_writable(chosen.profile / "x")
-            self._written.append(chosen.profile)
+            self._outputs.written.append(chosen.profile)
             if not can_write_xspace():
                 self._notes["no XSpace was written: install pytest-devmem[protobuf]"] = None
 
@@ -160,9 +158,12 @@ class Results:
             counts = report.failed or not hasattr(report, "context")  # That marks a subtest.
             if counts and self._outcomes.get(report.nodeid, _PASSED)[0] not in FAILED:
                 self._outcomes[report.nodeid] = _outcome(report), _reason(report)
+        nodeid = report.nodeid
+        if report.when not in _PHASES and report.failed:  # Its process died, with its figures.
+            self._outcomes.pop(nodeid, None)
+            self._gather(TestResult(nodeid, "passed", (), {}, ()), "", "failed", _reason(report))
         if report.when != "teardown":
             return
-        nodeid = report.nodeid
         ending, published = self._outcomes.pop(nodeid, _PASSED), self._published.pop(nodeid, None)
         if not published and self._home and (parcel := vars(report).pop("devmem", None)):
             published = from_json(parcel["result"], TestResult), parcel["key"]
@@ -179,34 +180,43 @@ class Results:
             if self.baselines:
                 self.baselines.key_of[result.nodeid] = key
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        """Writes the reports and the baseline. A file that cannot be written fails the run."""
-        stores = self._reporters or self.baselines
-        if not (self._keeps and stores) or self._config.option.collectonly:
-            return
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        """The baseline can fail the run, so it comes first. The reports come after every plugin."""
+        if not self._keeps or self._config.option.collectonly:
+            return (yield)
         tests = tuple(self._results[key] for key in sorted(self._results))
-        # With xdist, a path that does not exist ends as "no tests", and not as a usage error.
-        aborted = not tests and session.exitstatus != pytest.ExitCode.OK
-        report = Report(environment(self._options.trust_estimates), tests)
         if self.baselines:
-            report = replace(report, baseline=self.baselines.run)
-        for path, reporter in self._reporters.items():
-            if aborted and path.is_file():
-                self._notes[f"no test ran, so {path} was left as it was"] = None
-                continue
-            try:
-                reports.write(reporter, path, report)
-                self._written.append(path)
-            except FileRefused as error:
-                self._errors.append(str(error))
+            self._finish_baseline(self.baselines, tests, session)
+        yield
+        if errors := self._outputs.write(self._conclude(tests, session)):
+            # The files that could be written must tell of the one that could not.
+            self._errors += errors
+            self._outputs.write(self._conclude(tests, session))
+        return None
+
+    def _finish_baseline(
+        self, baselines: "Baselines", tests: tuple[TestResult, ...], session: pytest.Session
+    ) -> None:
+        passed = not session.exitstatus
         try:
-            if self.baselines:
-                self.baselines.finish(tests, session)
+            self._failure = baselines.finish(tests, passed=passed)
         except FileRefused as error:
             self._errors.append(str(error))
+        if self._failure:
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        if passed and (problem := self._failure or "; ".join(self._errors)):
+            internals.add_junit_error(self._config, "devmem baseline", problem)
+
+    def _conclude(self, tests: tuple[TestResult, ...], session: pytest.Session) -> Report:
         if self._errors:
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+        failed = sum(test.outcome in FAILED for test in tests)
+        own = [f"{counted(failed, 'test')} failed"] if failed else []
+        own += filter(None, [self._failure, *self._errors])
+        self._ending = self._outputs.ending(session, len(tests), own)
+        found = environment(self._options.trust_estimates) if self._options.files else {}
+        return Report(found, tests, self.baselines.run if self.baselines else None, self._ending)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         """Prints the table, the baseline's summary and the notes."""
@@ -217,6 +227,8 @@ class Results:
             from pytest_devmem.reports.terminal import report_lines
 
             terminal.write_sep("=", "devmem report")
+            if run := self._ending:
+                terminal.write_line(one_line(run), red=bool(run.status))
             terminal.write_line(summary(chosen.trust_estimates))
             columns = max(80, self._config.get_terminal_writer().fullwidth)
             tests = list(self._results.values())
@@ -228,9 +240,9 @@ class Results:
             count = counted(self._unjudged, "declared budget")
             line = f"devmem: skips left {count} not judged; --devmem-strict fails such tests"
             terminal.write_line(line, yellow=True)
-        for note in self._notes:
+        for note in (*self._notes, *self._outputs.warnings):
             terminal.write_line(f"devmem: {printable(note)}", yellow=True)
         for error in self._errors:
             terminal.write_line(f"devmem: {printable(error)}", red=True, bold=True)
-        for path in self._written:
+        for path in self._outputs.written:
             terminal.write_line(f"devmem: wrote {path}")

@@ -1,5 +1,6 @@
 """One run of one test: its scope, its checks from setup to teardown, and its result."""
 
+import contextlib
 import functools
 import gc
 import os
@@ -40,6 +41,7 @@ from pytest_devmem.model.summaries import (
     device_results,
     largest_children,
     listed_children,
+    unjudged_result,
     window_results,
 )
 from pytest_devmem.model.text import printable
@@ -339,7 +341,11 @@ class Attempt:
         histories = out_of_memory.histories(check.window) if is_out_of_memory(own) else None
         compare = functools.partial(self._compare, own)
         self.verdicts += check.close(compare, raised=own is not None, error=own)
-        self.close_setup(own)
+        if self.setup_check:
+            self.setup_check.profile, self.setup_check.profiles_only_the_call = check.profile, True
+            self.close_setup(own)
+        if self.declared:
+            self.verdicts = self._suite.policy.cautioned(self.verdicts)
         self._end_guard()
         self._call = call = check.measurement
         if own is not None and histories is not None:
@@ -460,6 +466,8 @@ class Attempt:
             budgets = budget_results(self.verdicts, listed)
             budgets += budget_results(current.verdicts, listed, of_blocks=True)
             windows = window_results(listed, verdicts)
+        if self.declared or not self.called:
+            budgets += self._unjudged()
         figures = self._figures
         return TestResult(
             nodeid=self.item.nodeid,
@@ -481,6 +489,22 @@ class Attempt:
             children=figures.children,
             unfollowed=figures.unfollowed,
             **self._extras,
+        )
+
+    def _unjudged(self) -> tuple[BudgetResult, ...]:
+        """The declared budgets that have no verdict, which a report must not pass over."""
+        declared, current = self.declared, self.scope
+        if not declared and markers.has_marker(self.item):  # A mark skipped it before it began.
+            with contextlib.suppress(markers.BadMarker):
+                declared = markers.declarations(self.item, self._options)
+        judged = {(verdict.budget.kind, verdict.budget.op) for verdict in self.verdicts}
+        doubt = None if current.trusted else current.doubt
+        why = "the test raised an exception" if self.called else "the test did not run"
+        return tuple(
+            unjudged_result(budget._replace(limit=None) if pending else budget, doubt, why)
+            for budget, _, _, pending in declared
+            if not (budget.opts_out or (budget.kind, budget.op) in judged)
+            if doubt or not budget.suite_wide
         )
 
     def _blind_spots(self, *, has_budgets: bool) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pytest_devmem.model.results import BudgetResult, DeviceResult, SiteResult, TestResult
 from pytest_devmem.model.sizes import format_size
 
-STATUSES = ("exceeded", "unmeasured", "undecided", "held")  # worst first
+STATUSES = ("exceeded", "unmeasured", "undecided", "not judged", "held")  # worst first
 
 
 def declared(test: TestResult) -> list[BudgetResult]:
@@ -22,7 +22,7 @@ def counts(tests: Iterable[TestResult]) -> dict[str, int]:
 
 def severity(budget: BudgetResult) -> tuple[int, float]:
     """Sorts the worst verdict first, and among equals the one that is closest to its limit."""
-    return STATUSES.index(budget.status), -budget.share
+    return 2 * STATUSES.index(budget.status) + (not needs_a_look(budget)), -budget.share
 
 
 def caught(breaches: Iterable[BudgetResult]) -> list[str]:
@@ -54,7 +54,31 @@ def blamed(test: TestResult, budget: BudgetResult) -> tuple[SiteResult, ...]:
     if budget.kind in ("max_peak", "scaling", "max_reserved", "fits") and not budget.op:
         usage = usage_of(test, budget)
         return usage.sites if usage else ()
-    return budget.leaked
+    return budget.leaked or budget.lines
+
+
+def verdict(budget: BudgetResult) -> str:
+    """Its status, and what qualifies that."""
+    return f"{budget.status} on trust" if budget.trusted and budget.has_figure else budget.status
+
+
+def needs_a_look(budget: BudgetResult) -> bool:
+    """False only for a budget that plainly held."""
+    return bool(budget.status != "held" or budget.trusted or budget.caution)
+
+
+def why(budget: BudgetResult) -> str:
+    """What left it without a plain verdict, or ""."""
+    because = budget.because and f"because of {budget.because}"
+    return budget.unjudged or budget.unmeasured or because or budget.caution
+
+
+def figure(budget: BudgetResult) -> str:
+    """Its value, with "~" if that is an estimate."""
+    if not budget.has_figure:
+        return "?"
+    is_estimate = budget.trusted or judged_range(budget)
+    return ("~" if is_estimate else "") + amount(budget, budget.value)
 
 
 def name(test: TestResult, budget: BudgetResult) -> str:
@@ -72,8 +96,8 @@ def amount(budget: BudgetResult, value: int) -> str:
 def limits(budget: BudgetResult) -> str:
     """Such as "4.00 MiB", "at least 1.00 MiB" or "1.00 MiB to 4.00 MiB"."""
     floor = amount(budget, budget.at_least or 0)
-    if budget.limit is None:
-        return f"at least {floor}"
+    if budget.limit is None:  # With no floor either, its limit is a function that was never called.
+        return f"at least {floor}" if budget.at_least is not None else "?"
     limit = amount(budget, budget.limit)
     return f"{floor} to {limit}" if budget.at_least else limit
 
@@ -104,7 +128,10 @@ def excess(budget: BudgetResult) -> str:
     value, bound = _breach(budget)
     hedge = "at least " if judged_range(budget) else ""
     side = "over" if value > bound else "under at_least"
-    return f"{side} by {hedge}{amount(budget, abs(value - bound))}"
+    certain, likely = (amount(budget, abs(each - bound)) for each in (value, budget.value))
+    if certain != likely:
+        return f"{side} by ~{likely}, and by at least {certain}"
+    return f"{side} by {hedge}{certain}"
 
 
 def headroom(budget: BudgetResult) -> str:
@@ -122,12 +149,11 @@ def exactly(budget: BudgetResult) -> str:
         return f"{value:,} {'>' if value > bound else '<'} {bound:,}{unit}"
     floor = [f"at_least {budget.at_least:,}{unit}"] if budget.at_least else []
     limit = [] if budget.limit is None else [f"limit {budget.limit:,}{unit}"]
-    figure = [] if budget.unmeasured else [f"{budget.value:,}{unit}"]
-    return ", ".join([*figure, *floor, *limit])
+    own = [f"{budget.value:,}{unit}"] if budget.has_figure else []
+    return ", ".join([*own, *floor, *limit])
 
 
 def against(budget: BudgetResult) -> str:
     """The figure beside its bounds, such as "3.00 MiB of 4.00 MiB"."""
-    figure = "?" if budget.unmeasured else amount(budget, budget.value)
     has_floor = budget.at_least or budget.limit is None
-    return f"{figure} {'against' if has_floor else 'of'} {limits(budget)}"
+    return f"{figure(budget)} {'against' if has_floor else 'of'} {limits(budget)}"

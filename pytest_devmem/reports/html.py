@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_devmem.baseline.summary import summarise
+from pytest_devmem.baseline.summary import summarise, why_nothing_compared
 from pytest_devmem.model.results import Report
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.model.text import counted, printable
@@ -33,7 +33,9 @@ def render(report: Report) -> Iterator[str]:
     statuses = summary.statuses if summary and run and run.compared else {}
     ops = top_ops.of_run(tests)
     return environment.get_template("report.html").generate(
+        run=report.run,
         environment=report.environment,
+        not_compared=run and why_nothing_compared(run, report.environment.get("name", "")),
         groups=[
             ("outcome", "Tests", rows.outcomes(tests)),
             ("budget", "Budgets", budgets.counts(tests)),

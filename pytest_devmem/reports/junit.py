@@ -24,16 +24,22 @@ def properties(result: TestResult) -> Iterator[tuple[str, object]]:
         yield f"{name}.limit", budget.limit
         yield f"{name}.verdict", budget.verdict
         optional = {
-            "value": None if budget.unmeasured else budget.value,
+            "value": budget.value if budget.has_figure else None,
             "at_least": budget.at_least,
             "op": budget.op,
             "card": budget.card,
             "window": budgets.window_label(result, budget),
             "because": budget.because,
             "unmeasured": budget.unmeasured,
+            "unjudged": budget.unjudged,
+            "trusted": budget.trusted or None,
+            "caution": budget.caution or None,
+            "next_step": budget.next_step or None,
         }
         yield from ((f"{name}.{key}", item) for key, item in optional.items() if item is not None)
     if result.baseline:
         yield f"{PREFIX}baseline", result.baseline.status
+        if result.baseline.next_step:
+            yield f"{PREFIX}baseline.next_step", result.baseline.next_step
     for reason in result.unseen:
         yield f"{PREFIX}unmeasured", reason

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_devmem.baseline.summary import summarise
+from pytest_devmem.baseline.summary import summarise, why_nothing_compared
 from pytest_devmem.model import composition
 from pytest_devmem.model.results import BudgetResult, Report, SiteResult, TestResult
 from pytest_devmem.model.sizes import format_size
@@ -42,29 +42,34 @@ def _top_site(sites: Sequence[SiteResult]) -> str:
 
 
 def _budget_row(test: TestResult, budget: BudgetResult) -> list[str]:
+    is_caught = budget in test.caught_breaches
     return [
-        "exceeded, caught by the test" if budget in test.caught_breaches else budget.status,
+        budgets.verdict(budget) + (", caught by the test" if is_caught else ""),
         test.nodeid,
         f"{budget.device} {budgets.name(test, budget)}",
-        "-" if budget.unmeasured else budgets.amount(budget, budget.value),
+        budgets.figure(budget),
         budgets.limits(budget),
         budgets.excess(budget),
-        budget.unmeasured or budget.because or _top_site(budgets.blamed(test, budget)),
+        budgets.why(budget) or _top_site(budgets.blamed(test, budget)),
     ]
+
+
+def _next_steps(steps: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """They stand under their table, since a cell would cut them short."""
+    for status, step in [*dict.fromkeys(each for each in steps if each[1])][:_ROWS]:
+        yield f"\nNext, for {status}: {markdown_text(step)}"
 
 
 def _budgets(tests: Sequence[TestResult]) -> Iterator[str]:
     if counts := budgets.counts(tests):
         yield f"\n**Budgets:** {tally(counts.items())}"
-    rows = [
-        _budget_row(test, budget)
-        for status in budgets.STATUSES[:-1]
-        for test in tests
-        for budget in budgets.declared(test)
-        if budget.status == status
-    ]
+    listed = [(t, b) for t in tests for b in budgets.declared(t) if budgets.needs_a_look(b)]
+    listed.sort(key=lambda each: budgets.STATUSES.index(each[1].status))
     heads = "Verdict|Test|Budget|>Figure|>Limit|Excess|Where"
-    yield from _table("Budgets that did not hold", heads, rows)
+    for title, is_held in (("Budgets that did not hold", False), ("Held, with a doubt", True)):
+        rows = [_budget_row(t, b) for t, b in listed if (b.status == "held") == is_held]
+        yield from _table(title, heads, rows)
+    yield from _next_steps((budget.status, budget.next_step) for _, budget in listed)
     fitting = [(b, test) for test in tests for b in test.budgets if budgets.headroom(b)]
     rows = [
         [test.nodeid, b.device, budgets.name(test, b), budgets.against(b), budgets.headroom(b)]
@@ -78,12 +83,15 @@ def _baseline(report: Report) -> Iterator[str]:
         return
     summary = summarise(report.tests, report.baseline)
     if report.baseline.compared:
-        warning = ". **Nothing was compared.**" if summary.nothing_compared else ""
-        yield f"\n**Against the baseline:** {summary.counts}{warning}"
+        yield f"\n**Against the baseline:** {summary.counts}"
+    if summary.nothing_compared:
+        why = why_nothing_compared(report.baseline, report.environment.get("name", ""))
+        yield f"\n**Nothing was compared:** {markdown_text(why)}"
     yield f"\n**Guarded:** {markdown_text(summary.coverage)}"
     if summary.unguarded:
         yield f"\n**Not guarded:** {markdown_text(summary.unguarded)}"
-    yield from _table("Changes", "Status|Test|Change", summary.changes)
+    yield from _table("Changes", "Status|Test|Change", [row[:3] for row in summary.changes])
+    yield from _next_steps((row.status, row.next_step) for row in summary.changes)
     rows = [(f"{count:,}", place, source) for count, place, source in summary.stops]
     yield from _table("Lines that stop the most tests", ">Tests|Line|Source", rows)
 
@@ -99,7 +107,7 @@ def _largest(tests: Sequence[TestResult]) -> Iterator[str]:
     rows = [
         [
             test.nodeid,
-            device,
+            device if usage is test.devices[device] else f"{device}, in a child process",
             format_size(usage.peak),
             "-" if usage.reserved is None else format_size(usage.reserved),
             usage.basis,
@@ -116,12 +124,23 @@ def _largest(tests: Sequence[TestResult]) -> Iterator[str]:
     ]
     heads = "".join(f"|>{composition.title(name).capitalize()}" for name in parts)
     yield from _table("What they are made of", f"Test|Device{heads}", rows)
+    for sentence in {composition.left_out(usage.composition) for usage, _, _ in peaks} - {""}:
+        yield f"\n{sentence}"
+    rows = [
+        [test.nodeid, path, format_size(sum(roles.values()))]
+        for usage, test, _ in peaks
+        for path, roles in list(usage.modules.items())[:2]
+    ]
+    yield from _table("Their largest layers", "Test|Layer|>Size", rows)
 
 
 def _lines(report: Report) -> Iterator[str]:
     tests = report.tests
     listed = tally(Counter(test.outcome for test in tests).most_common())
     yield "## Memory report"
+    if run := report.run:
+        yield f"\n**{run.headline}.** {run.time}"
+        yield from ["", *(f"- {markdown_text(why)}" for why in run.reasons)] if run.reasons else []
     yield f"\n{markdown_text(report.environment.get('summary', ''))}"
     yield f"\n**{counted(len(tests), 'test')}:** {_cell(listed) or 'none was measured'}"
     reasons = Counter(reason for test in tests for reason in test.unseen)

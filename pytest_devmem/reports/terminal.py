@@ -70,7 +70,7 @@ def _rows(result: TestResult, device: str, columns: int, verbose: bool) -> Itera
         (budget, budgets.window_label(result, budget))
         for budget in sorted(result.budgets, key=budgets.severity)
         if (budget.kind, budget.device, budget.op) == ("max_peak", device, None)
-        if budget.limit is not None
+        if budget.limit is not None and not budget.unjudged
     ]
     own = next((budget for budget, label in peaks if label is None), None)
     others = [(budget, label) for budget, label in peaks if label is not None]
@@ -106,9 +106,10 @@ def _wrapped(note: str, columns: int) -> list[str]:
 def _verdict(result: TestResult, budget: BudgetResult) -> str:
     parts = (
         budgets.against(budget),
-        budget.status,
+        budgets.verdict(budget),
         budgets.excess(budget),
         budgets.headroom(budget),
+        budget.caution,
     )
     return f"{budgets.name(result, budget)}: {', '.join(filter(None, parts))}"
 
@@ -120,8 +121,8 @@ def _broken(
     broken = [
         budget
         for budget in sorted(budgets.declared(result), key=budgets.severity)
-        if budget.device == device and (budget.status != "held" or budgets.headroom(budget))
-        if budget not in in_rows or budget.at_least
+        if budget.device == device and (budgets.needs_a_look(budget) or budgets.headroom(budget))
+        if budget not in in_rows or budget.at_least or budget.trusted or budget.caution
     ]
     for budget in broken[:_PER_TEST]:
         yield from _wrapped(_verdict(result, budget), columns)
@@ -196,6 +197,23 @@ def _compositions(rows: list[tuple[TestResult, str]], count: int, columns: int) 
                 line = ""
             line += f", {part}" if line else f"{'':11}{part}"
         yield line
+        for path, roles in list(usage.modules.items())[:1]:
+            size = format_size(sum(roles.values()))
+            yield f"{'':11}the largest layer: {size} in {_tail(printable(path), columns - 43)}"
+        if sentence := composition.left_out(usage.composition):
+            yield from (f"{'':11}{part}" for part in _wrapped(sentence, columns - 7))
+
+
+def _next_steps(results: Sequence[TestResult], columns: int) -> Iterator[str]:
+    """Budgets that no row can show, such as those that were not judged, are counted here too."""
+    steps = Counter(
+        (budget.status, budget.next_step)
+        for result in results
+        for budget in budgets.declared(result)
+        if budget.next_step
+    )
+    for (status, step), count in steps.most_common():
+        yield from _wrapped(f"{counted(count, 'budget')} {status}; next: {step}", columns + 4)
 
 
 def _left_behind(rows: list[tuple[TestResult, str]], count: int, columns: int) -> Iterator[str]:
@@ -236,6 +254,7 @@ def report_lines(
         lines.append(f"{counted(idle, 'test')} allocated nothing")
     reasons = Counter(reason for result in results for reason in result.unseen)
     lines += [printable(f"{counted(n, 'test')} unmeasured: {why}") for why, n in reasons.items()]
+    lines += _next_steps(results, columns)
     count = 3 * _TOP if verbose else _TOP
     lines += _compositions(rows, len(rows) if verbose else _TOP, columns)
     lines += [*_top_ops(active, count), *_left_behind(rows, count, columns)]

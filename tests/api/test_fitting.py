@@ -18,7 +18,7 @@ def test_on_a_card_with_its_reports(run_inner):
     result = run_inner("fitting", *flags, "--devmem-json=report.json", "--devmem-markdown=r.md")
     result.assert_named_outcomes()
     # 23.64 GiB, less 22.7 and the estimate of 0.61
-    assert "fits (RTX-4090): 23.3 GiB of 23.6 GiB, held, 337 MiB of headroom" in result.out
+    assert "fits (RTX-4090): ~23.3 GiB of 23.6 GiB, held, 337 MiB of headroom" in result.out
     assert "337 MiB of headroom" in (result.folder / "r.md").read_text()
     assert "GPU:0 ran out of the 23.6 GiB of fits('rtx-4090')" in result.out
     tests = result.report()

@@ -137,15 +137,3 @@ def test_merge_does_not_replace_a_baseline(run):
     ]
     assert subprocess.run(command, capture_output=True).returncode == 2
     assert list(saved.baseline()) == ["test_it"]
-
-
-@pytest.mark.parametrize("flags", [["nosuch.py"], ["nosuch.py", "-pxdist", "-n1"], ["-k", "a and"]])
-def test_a_usage_error_leaves_the_last_reports(run, flags):
-    names = {"json": "r.json", "html": "r.html", "markdown": "r.md"}
-    outputs = [f"--devmem-{kind}={name}" for kind, name in names.items()]
-    run("def test_it(): pass", *outputs)
-    folder = run("def test_it(): np.empty(9)", *outputs).folder
-    before = [(folder / name).read_text() for name in names.values()]
-    assert all("test_it" in text for text in before)
-    assert run(None, *outputs, *flags).ret != 0
-    assert [(folder / name).read_text() for name in names.values()] == before

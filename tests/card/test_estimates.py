@@ -220,31 +220,9 @@ def test_other_looks_at_the_free_memory_change_nothing(cp, dm):
     assert (m.basis, m.peak_low, m.peak_high) == ("traced", m.peak, m.peak)
 
 
-def test_largest_fit_tells_the_likely_answer(cp, dm):
-    calls = []
-
-    def work(n):
-        calls.append(n)
-        sort(cp, n * MiB)
-
-    fit = dm.largest_fit(work, within=1001 * MiB)
-    assert (fit, fit.likely) == (int(1001 / 10), int(1001 / 8.25))
-    assert len(calls) == len(set(calls))
-    with pytest.raises(ValueError, match=r"even n=110 does not fit.* likely answer is n=121"):
-        dm.largest_fit(work, within=1001 * MiB, low=110)
-
-
-def test_without_a_high_bound_there_is_still_a_likely_answer(cp, dm):
-    def work(n):
-        cp.linalg.eigvals(cp.ones((9, 9)))
-        cp.empty(n * MiB, "u1")
-
-    with pytest.raises(Undecided, match="likely answer is n=100") as caught:
-        dm.largest_fit(work, within=100 * MiB)
-    assert caught.value.likely == 100
-    with pytest.raises(Undecided) as caught:
-        dm.largest_fit(lambda n: float(cp.ones(n).sum()), within=MiB)
-    assert caught.value.likely is None
+def test_likely_answers(run_inner):
+    """All that is live counts in a search, so it gets a process of its own."""
+    run_inner("likely_answers").assert_named_outcomes()
 
 
 def test_the_fit_command_tells_both(tmp_path):

@@ -125,7 +125,7 @@ def test_the_skip_names_the_users_line_when_a_decorator_reads(run):
         def test_it(xp): return xp.ones(4) * 2
     """
     result = run(source, "-rs", cupy=True)
-    assert result.messages["test_it"].endswith(" at test_it.py:8")
+    assert result.messages["test_it"].partition("; next: ")[0].endswith(" at test_it.py:8")
     assert "_pytest" not in result.out
 
 

@@ -291,4 +291,5 @@ def test_a_sparse_workspace_is_bounded_by_its_operands(cp, workspace_of):
     matrix.data, matrix.indices = cp.empty(entries, "f4"), cp.empty(entries, "i4")
     unrelated = cp.empty(2**36, "u1")
     assert 200_079_104 < workspace_of(cusparse.csrsort, matrix)[2] < 10**9 < unrelated.size
+    matrix.has_canonical_format = True
     assert workspace_of(cusparse.spmv, matrix, cp.empty(rows, "f4"))[2] < 10**9

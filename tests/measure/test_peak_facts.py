@@ -95,20 +95,26 @@ def test_the_timeline_agrees_with_a_replay(events):
             live.append((line, maker(generator.randint(1, 50))))
         history.append((line, freed, [(at, array.nbytes) for at, array in live]))
     usage = window.close()["CPU:0"]
-    lines, points, count = usage.timeline
+    count, lines, by_line, moments, origins, origin_of, fell = usage.timeline
     totals = [sum(size for _, size in blocks) for *_, blocks in history]
     assert count == events
-    assert min(events, 49) <= len(points) <= 96
-    assert usage.curve == tuple(totals[point.event - 1] for point in points)
-    assert totals.index(usage.peak) + 1 in [point.event for point in points]
-    most = {}
-    for point in points:
-        line, freed, blocks = history[point.event - 1]
+    assert min(events, 49) <= len(moments) <= 96
+    assert usage.curve == tuple(totals[event - 1] for event in moments)
+    assert totals.index(usage.peak) + 1 in moments
+    most, before = {}, {}
+    for index, event in enumerate(moments):
+        blocks, (place, op) = history[event - 1][2], origins[origin_of[index]]
         shares = {at: sum(size for other, size in blocks if other == at) for at, _ in blocks}
         most |= {at: max(size, most.get(at, 0)) for at, size in shares.items()}
-        assert (point.location.line, point.freed) == (line, freed)
-        assert point.op in ("empty", "zeros")
-        assert point.by_line == tuple(shares.get(place.line, 0) for place in lines)
+        changes = {at: shares.get(at, 0) - before.get(at, 0) for at in (*shares, *before)}
+        if change := sum(changes.values()):  # A point names the call that moved most its way.
+            two_calls = MAKERS[2].__code__.co_firstlineno
+            moves = [size * change for at, size in changes.items() if at != two_calls]
+            assert place.line == two_calls or changes[place.line] * change == max(moves)
+            assert fell[index] == (change < 0)
+        assert op in ("empty", "zeros")
+        assert [row[index] for row in by_line] == [shares.get(each.line, 0) for each in lines]
+        before = shares
     assert [place.line for place in lines] == sorted(most, key=lambda at: (-most[at], at))[:5]
 
 

@@ -36,7 +36,9 @@ SUITE = """
 
 def table(result):
     assert result.ret == 0, result.out
-    return result.out.partition(" devmem report ")[2].partition("\ndevmem: wrote")[0].splitlines()
+    return (
+        result.out.partition(" devmem report ")[2].partition("\ndevmem: wrote")[0].splitlines()[2:]
+    )
 
 
 def test_the_table_alone_and_without_op_hooks(run):

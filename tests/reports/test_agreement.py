@@ -19,7 +19,7 @@ from xml.etree import ElementTree
 import pytest
 from msgspec.structs import replace
 
-from pytest_devmem import reports
+from pytest_devmem import load_report, reports
 from pytest_devmem.model.results import BaselineRun, Report
 from pytest_devmem.model.sizes import format_size
 from pytest_devmem.reports import html, json_report, terminal
@@ -49,7 +49,9 @@ class Budget(NamedTuple):
 
     @property
     def figure(self):
-        return self.show(self.value)
+        return ("~" if self.test in ("undecided", "over_by_at_least") else "") + self.show(
+            self.value
+        )
 
     def show(self, amount):
         return f"{amount:,}" if self.kind == "max_allocations" else format_size(amount)
@@ -78,7 +80,7 @@ BUDGETS = [Budget(*row) for row in [
     ("no_growth", "no_growth (assert_no_growth)", CPU, "exceeded", 2 * MiB, 0, "over by 2.00 MiB"),
     ("scaling", "scaling (n=2)", CPU, "exceeded", 4 * MiB, 2 * MiB, "over by 2.00 MiB"),
     ("undecided", "max_peak", GPU, "undecided", 132 * MiB, 140 * MiB),
-    ("over_by_at_least", "max_peak", GPU, "exceeded", 132 * MiB, 100 * MiB, "over by at least 28.0 MiB"),
+    ("over_by_at_least", "max_peak", GPU, "exceeded", 132 * MiB, 100 * MiB, "over by ~32.0 MiB, and by at least 28.0 MiB"),
     ("unmeasured", "max_peak", CPU, "unmeasured", 512 * KiB, MiB),
     ("own_failure", "max_peak", CPU, "held", MiB, 4 * MiB),
 ]]
@@ -142,7 +144,7 @@ def folder(tmp_path_factory):
 
 
 def check_json(folder):
-    report = json.loads((folder / "r.json").read_text())
+    report = load_report(folder / "r.json")
     tests = {short(test["nodeid"]): test for test in report["tests"]}
     assert {name: test["outcome"] for name, test in tests.items()} == OUTCOMES
     assert {n: t["baseline"]["status"] for n, t in tests.items() if "baseline" in t} == STATUSES
@@ -236,7 +238,7 @@ def check_markdown(folder):
             f"{b.device} {b.name}",
             b.excess,
         )
-        assert figure == ("-" if b.status == "unmeasured" else b.figure)
+        assert figure == ("?" if b.status == "unmeasured" else b.figure)
         assert limit.endswith(b.show(b.at_least if b.limit is None else b.limit))
     assert [rows[name][-1] for name in ("block", "setup", "leak")] == [
         *map(place, ("np.empty(mib * MiB", "return np.empty(4", "KEPT.append(np.empty(3"))
@@ -354,6 +356,11 @@ def test_the_page_blames_the_right_lines(page):
     page.open("leak")
     assert page.texts(".budget .place") == [place("KEPT.append(np.empty(3")]
     assert "held by module global test_it.KEPT" in page.text(".budget .site")
+    page.open("transfer")
+    assert "2.00 MiB 100% test_it.py:" in page.text(".budget .site")
+    assert "1 transfer" in page.text(".budget .site")
+    page.open("op")
+    assert re.match(r"4.00 MiB 100% test_it.py:\d+ 1 call .*\+", page.text(".budget .site"))
     page.open("two_gpus")
     assert page.text(".tabs [aria-pressed=true]") == "GPU:1 2.00 MiB"
 
@@ -370,7 +377,7 @@ def test_the_page_blames_the_right_lines(page):
     page.tab.click("[id='device-CPU:0']")
     assert "lowers the peak" not in page.text("#detail")
     page.open("held")
-    assert re.fullmatch(r"ADVICE No advice \w.+", page.text(".advice"))
+    assert re.fullmatch(r"ADVICE ON THE CALL'S PEAK No advice \w.+", page.text(".advice"))
 
     # Twelve lines hold 20 KiB, 19 KiB and so on. The result keeps eight of those that stay.
     page.open("many_lines")
@@ -384,6 +391,12 @@ def test_the_page_blames_the_right_lines(page):
 def test_the_chart_and_the_flame_graph(page):
     page.open("block")
     page.tab.wait_for_selector(".band")
+    # The block that broke its budget is drawn by itself, with its limit.
+    assert page.texts(".key span") == ["peak 3.00 MiB", "max_peak 2.00 MiB"]
+    assert page.texts(".legend li") == [f"{place('np.empty(mib * MiB')} 3.00 MiB"]
+    assert page.texts(".windows button")[:3] == ["The test's call", "load, 2 of 2", "load, 1 of 2"]
+    page.tab.click("#window-call")
+    page.tab.wait_for_selector(".block")
     assert page.each(".tick", "node.textContent")[:5] == "0,4 MiB,8 MiB,12 MiB,16 MiB".split(",")
     assert page.texts(".legend li") == [
         f"{place('outside = ')} 16.0 MiB",
@@ -396,7 +409,7 @@ def test_the_chart_and_the_flame_graph(page):
     assert page.text(readout).startswith("19.0 MiB at the peak, event 4 of 5 Allocated by empty")
     page.tab.focus(".plot")
     page.press("ArrowLeft")
-    freed = f"16.0 MiB live, event 3 of 5 Freed a block of empty at {place('np.empty(mib * MiB')}"
+    freed = f"16.0 MiB live, event 3 of 5 Freed what empty had allocated at {place('np.empty(mib * MiB')}"
     assert page.text(readout).startswith(freed)
     page.tab.hover(".plot", position={"x": 70, "y": 100})
     assert f"event 1 of 5 Allocated by empty at {place('outside = ')}" in page.text(readout)
@@ -414,6 +427,94 @@ def test_the_chart_and_the_flame_graph(page):
     page.press("ArrowDown", "ArrowRight", "Enter")
     assert page.each(".flame button", share) == [3, 3, 3]
     assert f"33% of the peak {smaller} in test_over" in page.text(".at-peak .readout")
+
+
+def test_every_report_has_the_same_next_steps(page, folder):
+    tests = {short(test.nodeid): test for test in json_report.read_report(folder / "r.json").tests}
+    texts = [(folder / name).read_text() for name in ("r.md", "r.xml", "terminal.txt")]
+    texts = [" ".join(unescape(text).split()) for text in texts]
+    for name, words in {
+        "over": "raise the limit",
+        "undecided": "--devmem-trust-estimates",
+        "unmeasured": "remove that cause",
+        "grew": "--devmem-save",
+        "lost": "--devmem-save",
+    }.items():
+        found = tests[name].baseline if name in ("grew", "lost") else tests[name].budgets[0]
+        assert words in found.next_step
+        assert all(found.next_step in text for text in texts)
+        page.open(name)
+        assert f"Next: {found.next_step}" in page.texts(".next")
+
+
+def test_the_chart_names_the_line_that_rose(page, run):
+    source = """
+        def test_it():
+            x = np.ones(512)
+            table = np.empty(100 * MiB, "u1")
+            for _ in range(100):
+                x = x * 2
+    """
+    page.load(run(source, "--devmem-html=page.html").folder / "page.html")
+    page.tab.wait_for_selector(".band")
+    page.tab.focus(".plot")
+    page.press("Home")
+    while "100 MiB" not in (readout := page.text(".timeline .readout")):
+        page.press("ArrowRight")
+    assert re.search(r"It rose most by empty at test_it.py:\d+ table = ", readout)
+
+
+def test_a_red_run_opens_in_red(page, run):
+    assert re.fullmatch(
+        r"The run failed with status 1\. It began .* \d+ tests failed", page.text("#run.bad")
+    )
+    source = "def test_it(): np.empty(9)"
+    page.load(run(source, "--devmem-save", "--devmem-html=green.html").folder / "green.html")
+    assert page.text("#run.good").startswith("The run passed.")
+    skipped = f"pytest.importorskip('absent')\n{source}"
+    page.load(run(skipped, "--devmem-strict-compare", "--devmem-html=r.html").folder / "r.html")
+    assert "guards were lost, of 1 test: its file was skipped: could not" in page.text("#run.bad")
+    assert "--devmem-prune" in page.text(".next")
+
+
+def test_a_long_list(page, folder, tmp_path):
+    report = json_report.read_report(folder / "r.json")
+    test = next(test for test in report.tests if short(test.nodeid) == "grew")
+    many = tuple(replace(test, nodeid=f"a.py::test_it[{n}]") for n in range(150))
+    reports.write(html, tmp_path / "long.html", replace(report, tests=many, baseline=None))
+    page.load(tmp_path / "long.html")
+    page.press("ArrowDown")
+    assert page.texts("[aria-current] .name") == ["test_it[1]"]
+    page.press("End")
+    assert page.texts("[aria-current] .name") == ["test_it[149]"]
+    page.open("it[120]", "a.py")
+    assert page.texts("[aria-current] .name") == ["test_it[120]"]
+    page.tab.click("#more")
+    assert page.texts(":focus .name") == ["test_it[100]"]
+    page.tab.fill("#filter", "grew [5")
+    page.tab.select_option("#sort", "name")
+    assert page.texts(".test .name")[:2] == ["test_it[5]", "test_it[50]"]
+    page.tab.locator(".test").nth(1).click()
+    assert "sort=name" in page.each("#detail h2 a", "node.href")[0]
+    page.tab.go_back()
+    page.tab.wait_for_function("drawn.id === ''")
+    assert page.text("#detail h2") == "test_it[5] failed"
+
+
+def test_layers_and_reserved_memory(page, folder, tmp_path):
+    report = json_report.read_report(folder / "r.json")
+    test = next(test for test in report.tests if short(test.nodeid) == "over")
+    modules = {"layers.*.mlp": {"parameters": 2 * MiB}, "head": {"gradients": MiB}}
+    usage = replace(test.devices[GPU], modules=modules, reserved=8 * MiB)
+    tests = (replace(test, devices={GPU: usage}),)
+    reports.write(html, tmp_path / "layers.html", replace(report, tests=tests, baseline=None))
+    page.load(tmp_path / "layers.html")
+    assert "Reserved 8.00 MiB" in page.text(".figures")
+    assert page.each(".layers .flame button", "node.ariaLabel") == [
+        "All layers, 3.00 MiB",
+        *(f"{name}, 2.00 MiB" for name in ("layers", "*", "mlp", "parameters")),
+        *(f"{name}, 1.00 MiB" for name in ("head", "gradients")),
+    ]
 
 
 def test_links_keys_and_themes(page):
@@ -491,7 +592,7 @@ def test_other_reports_as_pages(page, folder, tmp_path):
     new = replace(new, budgets=(budget,), diagnosis="out of memory:\n  2 GiB")
     many = tuple(replace(new, nodeid=f"a.py::test_{n}", reason=str(n)) for n in range(BATCH + 1))
     load("many", Report(report.environment, many, BaselineRun(True, lost=("b.py::test_it",))))
-    assert page.text("#notices").startswith("Nothing was compared.")
+    assert page.text("#notices").startswith("Nothing was compared: no test that ran")
     assert page.text("#shown") == f"100 of {BATCH + 2} shown"
     for n in (BATCH - 1, BATCH):
         page.open(n, "a.py")

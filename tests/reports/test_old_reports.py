@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from pytest_devmem import reports
+from pytest_devmem import load_report, reports
 from pytest_devmem.cli import main
 from pytest_devmem.model.results import BaselineRun, ChangeResult, ProcessResult
 from pytest_devmem.model.tolerance import Tolerance
@@ -36,7 +36,7 @@ def test_it_opens_whole_and_is_shown_in_every_format(tmp_path, path, name, peak)
     report = json_report.read_report(path)
     reports.write(json_report, tmp_path / "again.json", report)
     assert json_report.read_report(tmp_path / "again.json") == report
-    again = json.loads((tmp_path / "again.json").read_text())
+    again = load_report(tmp_path / "again.json")
     assert again["version"] == 2
     assert holds(again["tests"], json.loads(path.read_text())["tests"])
 

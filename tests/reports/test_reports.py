@@ -33,7 +33,7 @@ def cli(*arguments, cwd=None):
 
 def test_the_table(run):
     result = run(SUITE, "--devmem-report", RAW_IDS)
-    lines = result.out.split(" devmem report ")[1].split("\n===")[0].splitlines()[1:]
+    lines = result.out.split(" devmem report ")[1].split("\n===")[0].splitlines()[2:]
     rows = [line.split() for line in lines]
     assert rows[1][2:] == ["peak", "budget", "used", "retained", "allocs", "top", "site"]
     assert rows[2] == "test_large 3.00 MiB 4.00 MiB 75% 0 B 2 test_it.py:12".split()
@@ -42,6 +42,7 @@ def test_the_table(run):
     assert (
         len({width(line.split("test_it.py:")[0]) for line in lines if "test_it.py:" in line}) == 1
     )
+    assert "\nThe run failed with status 1: 1 test failed. It began at 2" in result.out
     assert all(width(line) <= 80 and line.isprintable() for line in lines)
     assert "top ops" in result.out
     assert "max_peak (load): 1.00 MiB of 2.00 MiB, held" in run(None, "--devmem-report", "-v").out

@@ -221,10 +221,10 @@ Op* op_at_free() {
 }
 
 void track_transfer(Device device, uint64_t bytes, uint64_t from, uint64_t to, int64_t stall) {
-  ledger.transfer(device, bytes);
-  Request unused{};
+  Request request{};
   Thread& thread = this_thread();
-  attributed(thread, holds_gil(thread), unused, [&](Op* op) {
+  attributed(thread, holds_gil(thread), request, [&](Op* op) {
+    ledger.transfer(device, bytes, request.origin.site);
     if (!op) return false;
     op->device = std::max(op->device, device);
     op->stall += stall;

@@ -27,6 +27,7 @@ void add(OpTotals& sum, const OpTotals& more) {
   sum.flops += more.flops;
   sum.read += more.read;
   sum.written += more.written;
+  if (more.peak.bytes > sum.peak.bytes) sum.peak_site = more.peak_site;
   sum.add_usage(more.allocated, more.workspace, more.peak);
 }
 
@@ -67,7 +68,7 @@ std::vector<Named> by_name(std::vector<Named> each) {
 
 void define_op_rows(nb::module_& m) {
   named_op_row.define(m, "NamedOpRow",
-                      "name category occurrences flops accessed allocated workspace peak");
+                      "name category occurrences flops accessed allocated workspace peak site");
   // An op of no known kind is shown as a kernel.
   for (size_t i = 0; i < kCategories; i++) {
     const nb::object category = nb::cast(i ? static_cast<Category>(i) : Category::kernel);
@@ -79,7 +80,8 @@ nb::list op_rows(const Usage& usage, nb::handle op_name) {
   return rows(by_name(with_names(usage, op_name)), [](const Named& named) {
     const OpTotals& op = named.totals;
     return named_op_row(named.name, named.category(), op.occurrences, op.flops,
-                        op.read + op.written, op.allocated, op.workspace, to_python(op.peak));
+                        op.read + op.written, op.allocated, op.workspace, to_python(op.peak),
+                        op.peak_site);
   });
 }
 

@@ -15,7 +15,7 @@ namespace {
 
 constexpr size_t kTimelineLines = 5;
 
-RowType group_row, usage_row, live_row, timeline_row, point_row;
+RowType group_row, usage_row, live_row, timeline_row;
 
 struct Alike {
   size_t operator()(const Held* block) const {
@@ -78,14 +78,22 @@ nb::object top_lines(const Timeline& timeline) {
   for (const auto& [place, index] : by_place) top.push_back(&lines[index]);
   std::stable_sort(top.begin(), top.end(), [](auto* a, auto* b) { return a->most > b->most; });
   top.resize(std::min(top.size(), kTimelineLines));
-  size_t next = 0;
-  const nb::list point_rows = rows(points, [&](const Timeline::Point& point) {
-    const size_t i = next++;
-    const nb::tuple by_line(rows(top, [&](const Line* line) { return line->bytes[i]; }));
-    return point_row(point.event, point.bytes, by_line, point.site, point.op, point.freed);
-  });
-  return timeline_row(rows(top, [](const Line* line) { return line->site; }), point_rows,
-                      timeline.events());
+  std::vector<std::pair<SiteId, NameId>> origins;
+  const auto origin_of = [&](const Timeline::Point& point) {
+    const std::pair origin{point.site, point.op};
+    const size_t at = std::find(origins.begin(), origins.end(), origin) - origins.begin();
+    if (at == origins.size()) origins.push_back(origin);
+    return at;
+  };
+  const auto column = [](const auto& items, auto field) { return nb::tuple(rows(items, field)); };
+  const nb::tuple numbers = column(points, origin_of);
+  return timeline_row(
+      column(points, [](const auto& point) { return point.bytes; }), timeline.events(),
+      column(top, [](const Line* line) { return line->site; }),
+      column(top, [&](const Line* line) { return column(line->bytes, [](auto n) { return n; }); }),
+      column(points, [](const auto& point) { return point.event; }),
+      column(origins, [](const auto& each) { return nb::make_tuple(each.first, each.second); }),
+      numbers, column(points, [](const auto& point) { return point.freed; }));
 }
 
 // The bytes of each purpose, by its number. It is empty if no block is a tensor.
@@ -130,7 +138,9 @@ nb::list usage_rows(const Window& window, nb::handle op_name) {
         usage.unbounded ? nb::none() : nb::cast(usage.slack), grouped(usage.at_peak, opener),
         grouped(usage.retained, opener), ops, top_lines(usage.timeline), by_purpose(usage.at_peak),
         guesses_of(usage), usage.fullest, usage.fullest_high, usage.pooled, thread_peaks(usage),
-        usage.arrays_peak, by_module(usage.at_peak)));
+        usage.arrays_peak, by_module(usage.at_peak), rows(usage.copies, [](const auto& item) {
+          return nb::make_tuple(item.first, item.second.first, item.second.second);
+        })));
   }
   return devices;
 }
@@ -260,12 +270,12 @@ nb::list live_groups(int device) {
 
 void bind_windows(nb::module_& m) {
   group_row.define(m, "GroupRow", "site op shape bytes blocks callers thread collected");
-  point_row.define(m, "PointRow", "event bytes by_line site op freed");
-  timeline_row.define(m, "TimelineRow", "lines points events");
+  timeline_row.define(m, "TimelineRow",
+                      "curve length lines by_line events origins origin_of freed");
   usage_row.define(m, "UsageRow",
                    "device peak live total allocations allocations_low transferred "
                    "transferred_low estimated slack at_peak retained ops timeline purposes "
-                   "guesses fullest fullest_high pooled thread_peaks arrays_peak modules");
+                   "guesses fullest fullest_high pooled thread_peaks arrays_peak modules copies");
   define_op_rows(m);
   live_row.define(m, "LiveRow", "device address size site op shape imported callers");
   nb::class_<OpenWindow>(m, "Window")

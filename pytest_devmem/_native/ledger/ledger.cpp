@@ -78,11 +78,12 @@ inline Block* Ledger::add(const Request& request, Op* op) {
     op->device = std::max(op->device, device);
     OpUsage& usage = op->usage_on(device);
     usage.allocated += size.bytes;
-    usage.level.add(size, in_doubt_);
+    if (usage.level.add(size, in_doubt_)) usage.peak_site = request.origin.site;
     // An op holds what its callbacks allocate, though the bytes are counted for the inner op.
     for (Op* outer = op->outer; outer; outer = outer->outer) {
       outer->unpublished = true;
-      outer->usage_on(device).level.add(size, in_doubt_);
+      OpUsage& theirs = outer->usage_on(device);
+      if (theirs.level.add(size, in_doubt_)) theirs.peak_site = outer->site;
     }
   }
   if (!recorders_.empty()) {
@@ -293,13 +294,18 @@ bool Ledger::use(uint64_t address, const UseEvent& event) {
   return found;
 }
 
-void Ledger::transfer(Device device, uint64_t bytes) {
+void Ledger::transfer(Device device, uint64_t bytes, SiteId site) {
   const std::lock_guard guard(lock);
   touched_ |= uint64_t{1} << device;
   for (Window* window : windows_) {
     if (window->paused) continue;
-    window->on(device).transferred += bytes;
-    if (!in_doubt_) window->on(device).transferred_low += bytes;
+    Usage& usage = window->on(device);
+    usage.transferred += bytes;
+    if (!in_doubt_) usage.transferred_low += bytes;
+    if (!bytes) continue;
+    auto& [copied, count] = usage.copies[site];
+    copied += bytes;
+    count++;
   }
 }
 

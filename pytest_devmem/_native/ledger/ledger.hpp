@@ -100,7 +100,7 @@ class Ledger {
   void take_back(Op& op, Op& aside);
   uint64_t tick() { return ticks_.fetch_add(1, std::memory_order_relaxed) + 1; }
   bool use(uint64_t address, const UseEvent& event);
-  void transfer(Device device, uint64_t bytes);
+  void transfer(Device device, uint64_t bytes, SiteId site);
 
   // In a dry run, the test has read a value that we do not know.
   void set_in_doubt(bool in_doubt);

@@ -214,6 +214,7 @@ struct OpUsage {
   Device device;
   uint64_t allocated = 0, workspace = 0;
   Level level;
+  SiteId peak_site = 0;  // One op can stand for repeated calls at several sites.
 };
 
 // The library call that a thread is in.
@@ -250,6 +251,7 @@ struct OpTotals {
   Category category = Category::none;
   uint64_t occurrences = 0, flops = 0, read = 0, written = 0, allocated = 0, workspace = 0;
   Amount peak;
+  SiteId peak_site = 0;  // of the first call that held the most
 
   void add_call(const Op& op) {
     category = std::max(category, op.category);

@@ -14,7 +14,7 @@ class Timeline {
  public:
   struct Point {
     uint64_t event, bytes;
-    SiteId site;  // of the event's block
+    SiteId site;  // of the event's block; in a longer stretch, the one that changed the most
     NameId op;
     bool freed;
     std::vector<std::pair<SiteId, uint64_t>> by_site;
@@ -33,10 +33,12 @@ class Timeline {
   struct Share {
     uint64_t live = 0, saved = 0;
     uint64_t saved_for = 0;  // the event of that point
+    NameId op = 0;           // of its latest block
   };
 
   void fill(Point& latest) const;
   void start_stretch();
+  void name_the_change(Point& point, const Point& before) const;
 
   std::vector<Point> points_;
   std::unordered_map<SiteId, Share> shares_;

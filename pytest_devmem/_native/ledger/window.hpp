@@ -52,6 +52,7 @@ struct Usage {
   std::vector<std::pair<NameId, OpTotals>> ops;
   std::vector<uint32_t> op_numbers;  // 1 for the first of `ops`, and 0 for none
   Timeline timeline;
+  std::map<SiteId, std::pair<uint64_t, uint64_t>> copies;  // the bytes and number of transfers
   // The first allocations and frees on a GPU as (serial, bytes), to explain running out.
   static constexpr size_t kHistory = 20'000;
   std::vector<std::pair<uint64_t, uint64_t>> history;
@@ -190,6 +191,7 @@ struct Window {
     for (const OpUsage& usage : op.usage) {
       OpTotals& totals = on(usage.device).op(op.name);
       totals.category = std::max(totals.category, op.category);
+      if (usage.level.peak().bytes > totals.peak.bytes) totals.peak_site = usage.peak_site;
       totals.add_usage(usage);
     }
   }

@@ -16,6 +16,7 @@ from pytest_devmem.profiler.trace import Buffer, Moment, Trace
 
 RULES = (free_earlier, in_place, hoist, promotion)
 _MOST_SHOWN, _MOST_BLOCKS, _MOST_JOINED = 3, 12, 3
+_LONGEST = 400  # characters; nobody would merge a longer rewrite
 
 
 class _Outcome(NamedTuple):
@@ -57,10 +58,11 @@ class Search:
 
     def _attempts_at(self, moment: Moment) -> list[_Attempt]:
         if moment.tick not in self._attempts:
-            groups: dict[int, list[Buffer]] = {}
+            groups: dict[tuple[int, str], list[Buffer]] = {}
             for buffer in moment.live:
                 if buffer.step >= 0:
-                    groups.setdefault(id(self._trace.steps[buffer.step].stack), []).append(buffer)
+                    stack = self._trace.steps[buffer.step].stack
+                    groups.setdefault((id(stack), buffer.op), []).append(buffer)
             sized = [(group[0], sum(each.size for each in group)) for group in groups.values()]
             self._attempts[moment.tick] = [
                 self._attempt(buffer, size, moment)
@@ -73,7 +75,11 @@ class Search:
         attempt = _Attempt(buffer, size, [], [])
         for rule in RULES:
             try:
-                attempt.proposals.extend(rule(self._flows, buffer, moment))
+                for proposal in rule(self._flows, buffer, moment):
+                    if len(proposal.text) > _LONGEST:
+                        attempt.obstacles.append("the rewrite would be too long to read")
+                    else:
+                        attempt.proposals.append(proposal)
             except Obstacle as obstacle:
                 attempt.obstacles.append(str(obstacle))
             except RecursionError:
@@ -113,7 +119,8 @@ class Search:
     def _advice(self, outcome: _Outcome) -> Advice:
         proposal, peak, _ = outcome
         verb = "; together they lower" if proposal.is_joined else " lowers"
-        message = f"{proposal.text}{verb} the peak to {format_size(peak)}"
+        sizes = f"{format_size(peak)}, from {format_size(self._trace.peak)}"
+        message = f"{proposal.text}{verb} the peak to {sizes}"
         place = proposal.file, proposal.line
         return Advice(proposal.kind, *place, peak, message, proposal.edits, self._trace.device)
 

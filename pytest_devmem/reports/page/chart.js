@@ -46,10 +46,13 @@ function blockMarks(blocks, length) {
 
 function describePoint(point, timeline, isPeak) {
   const when = timeline.hasEvents && `event ${grouped(point.event)} of ${grouped(timeline.length)}`;
+  const isStretch = timeline.length > timeline.points.length;
+  const [rose, fell] = isStretch ? ["It rose most by ", "It fell most in what "] : ["Allocated by ", "Freed what "];
+  const change = point.freed ? fell : rose;
   return [
     make("div", {}, make("b", {}, size(point.bytes)), isPeak ? " at the peak" : " live", when && muted(`, ${when}`)),
     point.frame && make("div", {},
-      point.freed ? "Freed a block of " : "Allocated by ", make("b", {}, point.op), " at ", point.frame.place),
+      change, make("b", {}, point.op), point.freed ? " had allocated at " : " at ", point.frame.place),
     code(point.frame?.source),
   ];
 }

@@ -9,6 +9,19 @@ const windowOf = (budget) => budget.window ?? CALL;
 const lines = (text, kind = "") => text && make("pre", { class: kind },
   text.split("\n").map((line) => make("span", { class: line.startsWith(" ") ? null : "sentence" }, `${line}\n`)));
 
+const nextStep = (text) => text && make("p", { class: "next" }, make("b", {}, "Next: "), text);
+
+// Advice quotes code between backticks.
+const quoted = (text) => text.split(/`([^`]*)`/).map((part, index) => index % 2 ? code(part) : part);
+
+// A budget's own advice is a heading with indented items, or else one remark.
+function budgetAdvice(text) {
+  const [head, ...items] = text.split("\n");
+  if (!items.length) return head && make("p", { class: "muted" }, quoted(head));
+  const tone = head.startsWith("no ") ? "plain" : "accent";
+  return [make("h4", {}, head), items.map((item) => make("p", { class: `note ${tone}` }, quoted(item.trim())))];
+}
+
 // What the address asks for, or else the place where the test went wrong.
 function chooseView(details, asked) {
   const broken = details.budgets.find((budget) => budget.status !== "held" && budget.hasUsage);
@@ -31,7 +44,7 @@ function heading(test) {
   return make("div", { class: "heading" },
     backButton(),
     make("p", { class: "muted" }, breakable(test.file)),
-    make("h2", {}, make("a", { href: addressOf({ test: test.id }), title: `Link to ${test.id}` }, breakable(test.name)), " ", pill(test.outcome)));
+    make("h2", {}, make("a", { href: addressOf({ ...state, test: test.id }), title: `Link to ${test.id}` }, breakable(test.name)), " ", pill(test.outcome)));
 }
 
 function budgetCard(budget, view, colourOf) {
@@ -39,13 +52,14 @@ function budgetCard(budget, view, colourOf) {
   const show = () => showView({ device: budget.device, window: windowOf(budget) }, { reveal: true });
   const small = [
     make("span", { class: "hint exactly" }, budget.exactly),
+    budget.headroom && make("b", { class: "headroom" }, budget.headroom),
     budget.range && make("span", { class: "hint" }, budget.range),
     budget.hasUsage && !isShown && button({ class: "link", onclick: show }, "Show its memory"),
   ];
-  const held = budget.status === "held";  // It then takes one line, which leaves room for the others.
-  return make("li", { class: `budget card ${toneOf(budget.status)}` },
+  const held = budget.tone === "good";  // It then takes one line, which leaves room for the others.
+  return make("li", { class: `budget card ${budget.tone}` },
     make("div", { class: "line" },
-      pill(budget.status), make("b", { class: "name" }, breakable(budget.name)), make("span", { class: "muted device" }, budget.device),
+      pill(budget.verdict, budget.tone), make("b", { class: "name" }, breakable(budget.name)), make("span", { class: "muted device" }, budget.device),
       held && small, make("span", { class: "against" }, budget.figures)),
     meter(budget.share),
     !held && make("div", { class: "line" }, budget.excess && make("b", { class: "excess" }, budget.excess), small),
@@ -55,7 +69,12 @@ function budgetCard(budget, view, colourOf) {
     budget.leaked.length && [
       make("h4", {}, "Still live after a collection"),
       siteList(budget.leaked, sum(budget.leaked.map((site) => site.bytes)), colourOf)],
-    lines(budget.advice, "prose muted"));
+    budget.lines.length && [
+      make("h4", {}, budget.kind === "max_transfer" ? "The lines that copied" : "The op's largest call"),
+      siteList(budget.lines.map((site) => ({ ...site, arrays: [] })), sum(budget.lines.map((site) => site.bytes)),
+        colourOf, budget.kind === "max_transfer" ? "transfer" : "call")],
+    nextStep(budget.next),
+    budgetAdvice(budget.advice));
 }
 
 function growthList(title, items = [], noun) {
@@ -75,12 +94,13 @@ function changeCard(change) {
       make("span", { class: "hint" }, change.exactly)),
     // The headline repeats the figures, except where it says that the GPU is no longer used.
     change.headline && !change.headline.includes(change.change) && make("p", {}, change.headline),
+    change.notes?.map((note) => make("p", {}, note)),
     growthList("Lines that grew", change.sites, "line"),
     change.moved && make("p", { class: "hint" }, `Other lines hold ${size(change.moved)} less, so most of this has only moved.`),
     growthList("Ops that allocate more", change.ops, "op"));
 }
 
-function baselineSection({ status, reason, withoutWorkspaces, changes = [] }) {
+function baselineSection({ status, reason, next, withoutWorkspaces, changes = [] }) {
   const why = reason ?? (status === "new" && "The baseline has no entry for this test.");
   const used = changes.filter((change) => change.before || change.after).sort((a, b) => b.after - a.after);
   const equal = used.filter((change) => change.status === "same" && !change.change);
@@ -90,6 +110,7 @@ function baselineSection({ status, reason, withoutWorkspaces, changes = [] }) {
     (why || !used.length) && card(status, why),
     [...moved.filter((change) => change.status === status), ...moved.filter((change) => change.status !== status)].map(changeCard),
     equal.length && card("same", equal.map((change) => `${change.device} ${size(change.after)}`).join(", "))),
+    nextStep(next),
     withoutWorkspaces && make("p", { class: "hint" }, "The workspace models have changed, so the peaks were compared without workspaces."));
 }
 
@@ -106,7 +127,11 @@ function windowsOn(details, view) {
   });
   const urgency = (each) => ({ bad: 0, unsure: 1 })[each.tone] ?? 2;
   const others = details.windows.map((each, index) => describe(index, each.label, each.spans[view.device]));
-  return [describe(CALL, "The test's call"), ...others.sort((a, b) => urgency(a) - urgency(b))];
+  // A block ends after those inside it, and would be lost behind a loop's if it came in that order.
+  const peakOf = (each) => each.usage?.peak ?? 0;
+  const isRepeat = (each) => /, [\d,]+ of [\d,]+$/.test(each.label);
+  others.sort((a, b) => urgency(a) - urgency(b) || isRepeat(a) - isRepeat(b) || peakOf(b) - peakOf(a));
+  return [describe(CALL, "The test's call"), ...others];
 }
 
 function windowTable(windows) {
@@ -128,11 +153,9 @@ function deviceTabs(details, view) {
 }
 
 function adviceSection(details, device) {
-  // Advice quotes code between backticks.
-  const quoted = (text) => text.split(/`([^`]*)`/).map((part, index) => index % 2 ? code(part) : part);
   const advice = details.advice[device] ?? [];
   const none = details.noAdvice[device];
-  return (advice.length || none) && section("advice", "Advice",
+  return (advice.length || none) && section("advice", "Advice on the call's peak",
     advice.map((text) => make("p", { class: "note accent" }, quoted(text))),
     none && make("p", { class: "note plain" }, make("b", {}, "No advice\n"), quoted(none)));
 }
@@ -141,6 +164,7 @@ function verdicts(details, view, colourOf) {
   const card = (budget) => budgetCard(budget, view, colourOf);
   return make("div", { id: "verdicts" },
     details.reason && make("p", { class: "reason" }, details.reason),
+    details.process !== "main" && make("p", { class: "hint" }, `It ran in the process ${details.process}.`),
     details.notes.map((note) => make("p", { class: "note unsure" }, note)),
     lines(details.diagnosis, "note bad"),
     details.budgets.length && section("budgets", "Budgets",
@@ -159,21 +183,27 @@ function windowView(test, details, view, windows, colourOf) {
 }
 
 function testView(test, details, asked) {
-  if (!details) return [heading(test), baselineSection({ status: test.baseline, reason: test.change })];
+  if (!details) return [heading(test), baselineSection({ status: test.baseline, reason: test.change, next: test.next_step })];
   const view = chooseView(details, asked);
-  const timeline = timelineOf(details.devices[view.device], details.frames);
-  const sites = devicesOf(details, view.window)[view.device]?.sites ?? [];
+  const usage = devicesOf(details, view.window)[view.device];
+  // A block that did not hold has a chart of its own. Any other is marked on the call's.
+  const charted = usage?.timeline ? view.window : CALL;
+  const chartedUsage = devicesOf(details, charted)[view.device];
+  const timeline = timelineOf(chartedUsage, details.frames);
+  const sites = usage?.sites ?? [];
   const colourOf = palette([...timeline?.lines ?? [], ...sites].map((each) => each.place));
   const top = [heading(test), verdicts(details, view, colourOf)];
-  if (!view.device) return [top, make("p", { class: "note plain" }, "The test's call did not run, so nothing was measured.")];
+  if (!view.device) return [top, make("p", { class: "note plain" }, "No figures came from the test's call.")];
 
   const windows = windowsOn(details, view);
-  const limit = details.budgets.find((budget) => budget.device === view.device && budget.line !== null);
-  const blocks = windows.filter((each) => each.end > each.begin);
+  const limit = details.budgets.find((budget) =>
+    budget.device === view.device && windowOf(budget) === charted && budget.line !== null);
+  const blocks = charted === CALL ? windows.filter((each) => each.end > each.begin) : [];
+  const subject = charted === CALL ? "the test's call" : make("span", { class: "verbatim" }, details.windows[charted].label);
   return make("div", { class: "columns" },
     make("div", {}, top, deviceTabs(details, view),
-      timeline && section("timeline", "Live memory over the test's call",
-        chart(timeline, { basis: details.devices[view.device].basis, colourOf, limit, blocks })),
+      timeline && section("timeline", ["Live memory over ", subject],
+        chart(timeline, { basis: chartedUsage.basis, colourOf, limit, blocks })),
       view.window === CALL && adviceSection(details, view.device)),
     windowView(test, details, view, windows, colourOf));
 }

@@ -8,11 +8,12 @@ import base64
 import itertools
 import json
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from pytest_devmem.baseline.changes import change, moved_bytes
+from pytest_devmem.baseline.changes import change
 from pytest_devmem.judge.callers import caller_lines
-from pytest_devmem.model.composition import title
+from pytest_devmem.model.composition import left_out, title
 from pytest_devmem.model.results import (
     BudgetResult,
     ChangeResult,
@@ -57,6 +58,14 @@ def _notes(test: TestResult) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
+def _labels(test: TestResult) -> Iterator[str]:
+    """The blocks of a loop share their label, so each gets its number too."""
+    totals, seen = Counter(window.label for window in test.windows), Counter[str]()
+    for label in (window.label for window in test.windows):
+        seen[label] += 1
+        yield f"{label}, {seen[label]:,} of {totals[label]:,}" if totals[label] > 1 else label
+
+
 def _advice(test: TestResult) -> dict[str, list[str]]:
     """By device."""
     found: dict[str, list[str]] = {}
@@ -73,7 +82,6 @@ def _change(item: ChangeResult) -> Data:
     return {
         **to_json(item),
         "device": item.subject,
-        "moved": moved_bytes((site.bytes for site in item.sites), item.after - item.before),
         "change": change(item.before, item.after) if item.before != item.after else "",
         "exactly": allowed,
     }
@@ -85,6 +93,7 @@ def _baseline(test: TestResult) -> Data | None:
     return {
         "status": test.baseline.status,
         "reason": test.baseline.reason,
+        "next": test.baseline.next_step,
         "withoutWorkspaces": test.baseline.without_workspaces,
         "changes": [_change(item) for item in test.baseline.changes],
     }
@@ -103,12 +112,13 @@ class _Batch:
         declared = sorted(budgets.declared(test), key=budgets.severity)
         return {
             "reason": test.reason,
+            "process": test.process.name if test.process else "main",
             "diagnosis": test.diagnosis,
             "notes": _notes(test),
             "budgets": [self._budget(test, budget) for budget in declared],
             "baseline": _baseline(test),
             "devices": {d: self._usage(test.devices[d]) for d in rows.devices_in_order(test)},
-            "windows": [self._window(window) for window in test.windows],
+            "windows": [*map(self._window, test.windows, _labels(test))],
             "advice": _advice(test),
             "noAdvice": test.no_advice,
         }
@@ -117,7 +127,7 @@ class _Batch:
         window, label = budgets.window_index(test, budget), budgets.window_label(test, budget)
         # The call phase's advice has a section of its own.
         advised = label is None and budget.device in (*_advice(test), *test.no_advice)
-        is_whole_peak = budget.kind == "max_peak" and not budget.op and label is None
+        is_whole_peak = budget.kind == "max_peak" and not budget.op and budget.has_figure
         # The explanation of `assert_no_growth` ends with a list that `leaked` holds too.
         text = budget.text.partition("\n")[0] if budget.leaked else budget.text
         return {
@@ -125,24 +135,29 @@ class _Batch:
             "kind": budget.kind,
             "device": budget.device,
             "status": budget.status,
+            "verdict": budgets.verdict(budget),
+            "tone": rows.TONES[rows.colour_word(budget)],
+            "headroom": budgets.headroom(budget),
+            "next": budget.next_step,
+            "lines": self._sites(budget.lines),
             "figures": budgets.against(budget),
             "excess": budgets.excess(budget),
             "exactly": budgets.exactly(budget),
             "range": budgets.judged_range(budget),
             "share": rows.share(budget),
-            "why": budget.unmeasured or (budget.because and f"because of {budget.because}"),
+            "why": budgets.why(budget),
             "text": text,
             "causes": budget.causes,
             "advice": "" if advised else budget.advice,
             "leaked": self._sites(budget.leaked),
             "window": window,
-            "hasUsage": budgets.usage_of(test, budget) is not None,
+            "hasUsage": not budget.unjudged and budgets.usage_of(test, budget) is not None,
             "line": budget.limit if is_whole_peak else None,  # to draw on the chart
         }
 
-    def _window(self, window: WindowResult) -> Data:
+    def _window(self, window: WindowResult, label: str) -> Data:
         devices = {device: self._usage(usage) for device, usage in window.devices.items()}
-        return {"label": window.label, "spans": window.spans, "devices": devices}
+        return {"label": label, "spans": window.spans, "devices": devices}
 
     def _usage(self, usage: DeviceResult) -> Data:
         return {
@@ -154,6 +169,12 @@ class _Batch:
             "allocations": usage.allocations,
             "transferred": usage.transferred,
             "composition": [(title(part), size) for part, size in usage.composition.items()],
+            "leftOut": left_out(usage.composition),
+            "reserved": usage.reserved,
+            "modules": [
+                (path, [(title(role), size) for role, size in roles.items()])
+                for path, roles in usage.modules.items()
+            ],
             "sites": self._sites(usage.sites),
             "retainedSites": self._sites(usage.retained_sites),
             "ops": [(o.name, o.occurrences, o.bytes_allocated, o.peak_bytes) for o in usage.ops],

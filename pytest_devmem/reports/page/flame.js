@@ -1,10 +1,15 @@
 // A flame graph of what is live at the peak. Callers are above the lines that they call.
 
-const FLAME = { leastShare: 0.004, longestChain: 4 };
+const FLAME = {
+  leastShare: 0.004,
+  longestChain: 4,
+  ofLines: { label: "Live at the peak", key: "Colour marks the lines that allocate, below their callers." },
+  ofLayers: { label: "All layers", key: "Colour marks what the memory is for, below its layer." },
+};
 
-function flameTree(sites, frames) {
+function flameTree(sites, frames, label) {
   const node = (parent, fields) => ({ parent, bytes: 0, own: 0, children: new Map(), ...fields });
-  const root = node(null, { label: "Live at the peak" });
+  const root = node(null, { label });
   for (const site of sites) {
     // A site with no stacks is its own only frame.
     for (const [bytes, indices, merged] of site.stacks.length ? site.stacks : [[site.bytes, [], 0]]) {
@@ -33,8 +38,8 @@ function passingChain(node) {
   return chain;
 }
 
-function flameGraph(sites, frames, colourOf) {
-  const root = flameTree(sites, frames);
+function flameGraph(sites, frames, colourOf, { peak, label, key }) {
+  const root = flameTree(sites, frames, label);
   const readout = make("div", { class: "readout" });
   const graph = make("div", { class: "flame", role: "group", "aria-label": "Flame graph of the peak", onkeydown: move });
   const cells = new Map();
@@ -42,19 +47,21 @@ function flameGraph(sites, frames, colourOf) {
 
   function describe(node) {
     fill(readout,
-      make("div", {}, make("b", {}, size(node.bytes)), muted(`, ${percent(node.bytes, root.bytes)} of the peak`)),
-      node === root ? muted("Choose a frame to zoom in. Colour marks the lines that allocate, below their callers.")
+      make("div", {}, make("b", {}, size(node.bytes)), muted(`, ${percent(node.bytes, peak)} of the peak`)),
+      node === root ? muted(`Choose a frame to zoom in. ${key}`)
         : make("div", {}, nameOf(node), node.frame?.function && [" in ", make("b", {}, node.frame.function)]),
       code(node.frame?.source));
   }
 
   function cell(node, kind, choose = () => zoom(node)) {
-    const short = node.label ?? node.frame.place.replace(/.*\//, "");
+    // A narrow frame loses the end of its text, so the line's number comes first.
+    const { function: name, line, file } = node.frame ?? {};
+    const short = name ? [`${line} `, make("b", {}, `${name} `), file.replace(/.*\//, "")] : nameOf(node).replace(/.*\//, "");
     const made = button({
       class: kind, tabindex: -1, "aria-label": `${nameOf(node)}, ${size(node.bytes)}`,
       style: node.own ? `--colour: ${colourOf(node.frame.place)}; --own: ${100 * node.own / node.bytes}%` : null,
       onclick: choose, onfocus: () => describe(node), onpointerenter: () => describe(node),
-    }, make("span", {}, node.frame?.function && make("b", {}, `${node.frame.function} `), short, muted(` ${size(node.bytes)}`)));
+    }, make("span", {}, short, muted(` ${size(node.bytes)}`)));
     cells.set(node, made);
     return made;
   }

@@ -1,6 +1,7 @@
 // The list of tests. Only its first rows are drawn, so that a large suite opens at once.
 
 const ROWS = 100;
+const BY_NAME = new Intl.Collator("en", { numeric: true });
 const largest = (field) => (a, b) => b[field] - a[field];
 const ORDERS = new Map([
   ["", (a, b) => a.rank - b.rank || b.peak - a.peak],
@@ -8,9 +9,9 @@ const ORDERS = new Map([
   ["share", largest("share")],
   ["growth", largest("growth")],
   ["retained", largest("retained")],
-  ["name", (a, b) => (a.id > b.id) - (a.id < b.id)],
+  ["name", (a, b) => BY_NAME.compare(a.id, b.id)],
 ]);
-const list = { matches: [], shown: 0, query: null };
+const list = { matches: [], shown: 0, query: null, extra: null };
 
 function testRow(test) {
   const peaks = test.devices.map(([device, basis], index) =>
@@ -34,6 +35,8 @@ function testRow(test) {
 }
 
 function showRows(count) {
+  list.extra?.remove();
+  list.extra = null;
   byId("tests").append(...list.matches.slice(list.shown, count).map(testRow));
   list.shown = byId("tests").childElementCount;
   byId("more").hidden = list.shown === list.matches.length;
@@ -41,10 +44,13 @@ function showRows(count) {
   byId("shown").textContent = list.matches.length ? `${grouped(list.shown)} of ${grouped(list.matches.length)} shown` : none;
 }
 
-// Drawing thousands of rows would delay the test that a link leads to.
-function showRowOf(id) {
-  const index = list.matches.findIndex((test) => test.id === id);
-  if (index >= list.shown && index < 10 * ROWS) showRows(index + 1);
+// A link can lead to a test far down the list. Its row is added alone, since thousands are slow.
+function showRowOf(test) {
+  if (list.matches.indexOf(test) >= list.shown && list.extra?.test !== test) {
+    list.extra?.remove();
+    byId("tests").append(list.extra = testRow(test));
+    list.extra.scrollIntoView({ block: "nearest" });
+  }
 }
 
 // Draws the list again if its filter or its order has changed.
@@ -53,7 +59,7 @@ function updateList() {
   if (query === list.query) return;
   const words = state.q.toLowerCase().split(/\s+/).filter(Boolean);
   const textOf = (test) => test.text ??=
-    `${test.id} ${test.readable ?? ""} ${test.outcome} ${test.devices.map(([name]) => name)}`.toLowerCase();
+    `${test.id} ${test.readable ?? ""} ${test.tags.map((tag) => tag.split(":")[1])} ${test.devices.map(([name]) => name)}`.toLowerCase();
   const matches = tests.filter((test) =>
     (!state.show || test.tags.includes(state.show)) && words.every((word) => textOf(test).includes(word)));
   Object.assign(list, { query, shown: 0, matches: matches.sort(ORDERS.get(state.sort) ?? ORDERS.get("")) });
@@ -65,6 +71,7 @@ function updateList() {
 // The list is one tab stop: the selected row, or else the first.
 function markRow(test) {
   const rows = byId("tests");
+  showRowOf(test);
   const row = [...rows.children].find((each) => each.test === test);
   rows.querySelector("[aria-current]")?.removeAttribute("aria-current");
   row?.setAttribute("aria-current", "true");

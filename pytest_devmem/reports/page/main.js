@@ -78,21 +78,34 @@ byId("tests").addEventListener("click", async (event) => {
   const row = event.target.closest("a");
   if (!row || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
-  await select(row.test, { step: narrow.matches });
+  await select(row.test, { step: true });
   if (narrow.matches) scrollTo(0, 0);
   // A click with no count of presses came from the keyboard.
   if (narrow.matches || !event.detail) byId("detail").focus({ preventScroll: true });
 });
 
-byId("tests").addEventListener("keydown", (event) => {
-  const [rows, row] = [byId("tests"), event.target];
-  if (event.key === "ArrowDown" && !row.nextSibling) showRows(list.shown + ROWS);
-  const next = { ArrowDown: row.nextSibling, ArrowUp: row.previousSibling, Home: rows.firstChild, End: rows.lastChild }[event.key];
-  if (!next) return;
+// The keys work on the list, and also while nothing has the focus, as on a page that has just opened.
+function moveInList(event) {
+  const rows = byId("tests");
+  const row = rows.contains(event.target) ? event.target : rows.querySelector("[tabindex='0']");
+  if (!row || event.altKey || event.ctrlKey || event.metaKey) return;
+  if (event.key === "Enter" && row !== event.target) return row.click();
+  const at = list.matches.indexOf(row.test);
+  const index = { ArrowDown: at + 1, ArrowUp: at - 1, Home: 0, End: list.matches.length - 1 }[event.key];
+  const test = list.matches[index];
+  if (!test) return;
   event.preventDefault();
+  if (index === list.shown) showRows(list.shown + ROWS);
+  showRowOf(test);
+  const next = index < list.shown ? rows.children[index] : list.extra;
   if (narrow.matches) moveTabStop(rows, next);
-  else select(next.test);
+  else select(test);
   next.focus();
+}
+
+byId("tests").addEventListener("keydown", moveInList);
+document.addEventListener("keydown", (event) => {
+  if (event.target === document.body && byId("list").checkVisibility()) moveInList(event);
 });
 
 byId("filter").addEventListener("input", (event) => refilter({ q: event.target.value }));
@@ -102,7 +115,12 @@ byId("filter").addEventListener("keydown", (event) => {
   byId("tests").querySelector("[tabindex='0']")?.focus();
 });
 byId("sort").addEventListener("input", (event) => refilter({ sort: event.target.value }));
-byId("more").addEventListener("click", () => showRows(2 * list.shown));
+byId("more").addEventListener("click", () => {
+  const first = list.shown;
+  showRows(2 * list.shown);
+  markRow(drawn.test);
+  if (byId("more").hidden) byId("tests").children[first].focus();
+});
 byId("counts").addEventListener("click", (event) => {
   const tag = event.target.closest("[data-tag]")?.dataset.tag;
   if (tag) refilter({ show: tag === state.show ? "" : tag });
@@ -130,7 +148,5 @@ addEventListener("popstate", () => {
 });
 
 readAddress();
-updateList();
-showRowOf(state.test);
 update();
 byId("tests").querySelector("[aria-current]")?.scrollIntoView({ block: "nearest" });

@@ -25,7 +25,7 @@ const button = (attributes, ...children) => make("button", { type: "button", ...
 const muted = (...children) => make("span", { class: "muted" }, children);
 const code = (text) => text && make("code", {}, text);
 const toneOf = (word) => data.tones[word] ?? "plain";
-const pill = (word) => make("span", { class: `pill ${toneOf(word)}` }, word);
+const pill = (word, tone = toneOf(word)) => make("span", { class: `pill ${tone}` }, word);
 const section = (name, title, ...children) =>
   make("section", { class: name }, make("h3", {}, title), children);
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_devmem.baseline import summary
-from pytest_devmem.model.results import FAILED, BudgetResult, Report, TestResult
+from pytest_devmem.model.results import FAILED, BaselineRun, BudgetResult, Report, TestResult
 from pytest_devmem.model.text import printable
 from pytest_devmem.reports import budgets
 
 # The colour of each outcome, verdict and baseline status. Any other word is grey.
 TONES = (
     dict.fromkeys(("failed", "error", "exceeded", "unmeasured", "grew"), "bad")
-    | dict.fromkeys(("undecided", "lost"), "unsure")
+    | dict.fromkeys(("undecided", "not judged", "lost", "doubtful"), "unsure")
     | dict.fromkeys(("passed", "held", "improved"), "good")
 )
 _OUTCOMES = ("failed", "error", "xpassed", "xfailed", "skipped", "passed")
@@ -40,6 +40,7 @@ class Row(NamedTuple):
     baseline: str = ""  # the status
     change: str = ""
     growth: int = 0  # in bytes
+    next_step: str = ""  # only for an entry with no test
 
 
 def readable(nodeid: str) -> str:
@@ -71,11 +72,16 @@ def _budget_name(test: TestResult, budget: BudgetResult) -> str:
 
 
 def _figures(budget: BudgetResult) -> str:
-    if budget.unmeasured:
-        return f"unmeasured: {budget.unmeasured}"
-    if budget.status == "undecided":
-        return f"undecided: {budget.because or budgets.against(budget)}"
-    return budgets.excess(budget) or budgets.against(budget)
+    if not budget.has_figure or budget.status == "undecided" or budget.caution:
+        why = budget.because or budgets.why(budget) or budgets.against(budget)
+        return f"{budgets.verdict(budget)}: {why}"
+    parts = (budgets.excess(budget) or budgets.against(budget), budgets.headroom(budget))
+    return ", ".join(filter(None, [*parts, "on trust" if budget.trusted else ""]))
+
+
+def colour_word(budget: BudgetResult) -> str:
+    """The key in `TONES` of a budget. One that held is green only if nothing qualifies that."""
+    return "doubtful" if budget.status == "held" and budgets.needs_a_look(budget) else budget.status
 
 
 def _standing(test: TestResult, findings: Sequence[str]) -> tuple[str, int]:
@@ -104,14 +110,14 @@ def _row(test: TestResult) -> Row:
         test.nodeid,
         None if name == test.nodeid else name,
         test.outcome,
-        *_standing(test, [*verdicts, *compared]),
+        *_standing(test, [*map(colour_word, declared), *compared]),
         tags=(*tags, *(f"baseline:{status}" for status in compared)),
         devices=tuple((device, test.devices[device].basis) for device in names),
         peaks=tuple(test.largest(device).peak for device in names),
         peak=max((test.largest(d).peak for d in seen if d in shown), default=0),
         retained=max((test.devices[d].retained for d in seen if has_ended), default=0),
         budget=_budget_name(test, worst) if worst else "",
-        verdict=worst.status if worst else "",
+        verdict=colour_word(worst) if worst else "",
         figures=_figures(worst) if worst else "",
         share=share(worst) if worst else -1,
         other_budgets=len(declared[1:]),
@@ -123,26 +129,16 @@ def _row(test: TestResult) -> Row:
 
 def share(budget: BudgetResult) -> float:
     """The part of its limit that a budget used, or -1 if it has no limit or no figure."""
-    if budget.limit is None or budget.unmeasured:
+    if budget.limit is None or not budget.has_figure:
         return -1
     return round(min(budget.share, _MAX_SHARE), 3)
 
 
 def _entries_without_a_test(report: Report) -> Iterator[Row]:
-    if not (report.baseline and report.baseline.compared):
-        return
-    for status, keys, rank, why in (
-        (
-            "lost",
-            report.baseline.lost,
-            3,
-            "its file was skipped, or its list of parameters is empty",
-        ),
-        ("gone", report.baseline.gone, 4, "the baseline has an entry, but there is no such test"),
-    ):
-        tone, tags = TONES.get(status, "plain"), (f"baseline:{status}",)
-        for key in keys:
-            yield Row(key, readable(key), "not run", tone, rank, tags, baseline=status, change=why)
+    for status, key, why, step in summary.without_a_test(report.baseline or BaselineRun(False)):
+        tone, rank = ("unsure", 3) if status == "lost" else ("plain", 4)
+        row = Row(key, readable(key), "not run", tone, rank, (f"baseline:{status}",))
+        yield row._replace(baseline=status, change=why, next_step=step)
 
 
 def columns(report: Report) -> dict[str, dict[str, Sequence[object]]]:

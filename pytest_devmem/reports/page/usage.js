@@ -17,6 +17,7 @@ function figures(usage) {
   return make("dl", { class: "figures" },
     figure("Peak", peakText(usage.peak, usage.basis), `${grouped(usage.peak)} B, ${usage.basis}`,
       low !== high && `from ${size(low)} to ${high === null ? "no known bound" : size(high)}`),
+    usage.reserved && figure("Reserved", size(usage.reserved)),
     figure("Retained", size(usage.retained)),
     figure("Allocated in all", size(usage.total)),
     figure("Allocations", grouped(usage.allocations)),
@@ -24,7 +25,7 @@ function figures(usage) {
 }
 
 // `whole` is the figure that the sites are part of. A result keeps only the largest of some lists.
-function siteList(sites, whole, colourOf) {
+function siteList(sites, whole, colourOf, noun = "block") {
   const array = ([label, bytes, holder], site) => make("li", {},
     label, site.arrays.length > 1 && `, ${size(bytes)}`, holder && [", held by ", make("b", {}, holder)]);
   const item = (site) => {
@@ -32,7 +33,7 @@ function siteList(sites, whole, colourOf) {
     return make("li", { class: "site" },
       make("div", { class: "number" }, make("b", {}, size(site.bytes)), make("div", { class: "hint" }, percent(site.bytes, whole))),
       make("div", { style: `border-color: ${colourOf(site.place)}` },
-        make("div", {}, make("span", { class: "place" }, breakable(site.place)), " ", make("span", { class: "hint whole" }, counted(site.blocks, "block"))),
+        make("div", {}, make("span", { class: "place" }, breakable(site.place)), " ", make("span", { class: "hint whole" }, counted(site.blocks, noun))),
         code(site.source),
         make("ul", { class: "hint" },
           site.arrays.map((each) => array(each, site)),
@@ -66,11 +67,30 @@ function opTable(ops) {
   return folded(numberTable("Op", "Calls", "Allocated", "Largest call"), ops, row, LISTED, "op");
 }
 
+// Each part of a module's path is a frame, and the roles of its memory lie below it.
+function layerGraph(usage) {
+  const frames = [];
+  const frame = (place) => frames.push({ place }) - 1;
+  const stacks = usage.modules.flatMap(([path, roles]) =>
+    roles.map(([role, bytes]) => [bytes, [role, ...path.split(".").reverse()].map(frame), 0]));
+  const colourOf = palette(usage.modules.flatMap(([, roles]) => roles.map(([role]) => role)));
+  return flameGraph([{ stacks }], frames, colourOf, { peak: usage.peak, ...FLAME.ofLayers });
+}
+
+function layerTable(modules) {
+  const row = ([path, roles]) => make("tr", {},
+    make("td", {}, path, make("div", { class: "hint" }, roles.map(([role, bytes]) => `${role} ${size(bytes)}`).join(", "))),
+    numberCell(size(sum(roles.map(([, bytes]) => bytes)))));
+  return folded(numberTable("Layer", "Size"), modules, row, 5, "layer");
+}
+
 function usageSections(usage, frames, colourOf, { hasEnded }) {
   return [
-    usage.composition.length && section("composition", "What the peak is made of", composition(usage)),
+    usage.composition.length && section("composition", "What the peak is made of", composition(usage),
+      usage.leftOut && make("p", { class: "hint" }, usage.leftOut)),
+    usage.modules.length && section("layers", "The peak by layer", layerGraph(usage), layerTable(usage.modules)),
     usage.peak && usage.sites.length && section("at-peak", "Live at the peak",
-      flameGraph(usage.sites, frames, colourOf), siteList(usage.sites, usage.peak, colourOf)),
+      flameGraph(usage.sites, frames, colourOf, { peak: usage.peak, ...FLAME.ofLines }), siteList(usage.sites, usage.peak, colourOf)),
     usage.retainedSites.length && section("retained", "Still live at the end",
       !hasEnded && make("p", { class: "hint" }, "The test did not pass. If it raised an exception, the traceback keeps its arrays alive."),
       siteList(usage.retainedSites, usage.retained, colourOf)),

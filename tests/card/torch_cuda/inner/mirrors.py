@@ -16,7 +16,9 @@ MiB, GiB = 2**20, 2**30
 
 @pytest.fixture(autouse=True, params=["lazy", "eager"])
 def world(request):
-    eager = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if request.param == "eager" else None
+    eager = (
+        torch.device("cuda", int(os.environ["LOCAL_RANK"])) if request.param == "eager" else None
+    )
     dist.init_process_group("cpu:gloo,cuda:nccl", device_id=eager)
     yield
     dist.destroy_process_group()

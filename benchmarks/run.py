@@ -16,7 +16,13 @@ import suites
 BENCHMARKS = [
     *(suites.numpy_tests, suites.pandas_tests, suites.pywavelets_tests),
     *(native.native_memory, stacks.stack_time, stacks.stack_memory),
-    *(overhead.unused, overhead.report, overhead.small_tests, overhead.numpy_empty, overhead.cupy_empty),
+    *(
+        overhead.unused,
+        overhead.report,
+        overhead.small_tests,
+        overhead.numpy_empty,
+        overhead.cupy_empty,
+    ),
     *(overhead.flat, overhead.bfc, overhead.many_tests, overhead.baselines),
     *(reports.page, reports.real_page),
     *(features.dry_run, features.profiler, features.analysis),

@@ -11,14 +11,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, final
 
 from pytest_devmem.backends.ops import names_of
+from pytest_devmem.collector import no_collection
 from pytest_devmem.errors import DevmemWarning, Undecided
 from pytest_devmem.judge import cautions, messages
 from pytest_devmem.judge.budgets import judge_each
 from pytest_devmem.measure import room
-from pytest_devmem.measure.explain.cycles import blame, no_collection
+from pytest_devmem.measure.explain.cycles import blame
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.measure.scope import Scope
-from pytest_devmem.measure.window import Window
+from pytest_devmem.measure.window import Detail, PlainFigures, Window
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.devices import CPU, EACH_GPU, AbsentDevice
 from pytest_devmem.model.locations import Location
@@ -164,17 +165,20 @@ class Check:
         children: bool = True,
     ) -> None:
         self._policy, self.budgets, self._device = policy, budgets, device
-        for budget in (each for each in budgets if not each.opts_out):
-            if budget.kind == "fits":
-                self._room = self._room or room.Room(budget)
-        if any(each.kind == "max_reserved" and not each.opts_out for each in budgets):
-            # Under `fits`, the gaps between older blocks are memory that the job may need.
-            registry.empty_pools()
-            self._free_gaps = None if room.is_limited() else registry.fill_pools()
+        if budgets:
+            self._prepare_the_pools([each for each in budgets if not each.opts_out])
         self.children = parent.Watch(stacks=stacks, samples=samples) if children else None
         self.window = Window(
             label, curve=curve, charted=bool(budgets), stacks=stacks, costs=costs, samples=samples
         )
+
+    def _prepare_the_pools(self, budgets: Sequence[Budget]) -> None:
+        if fits := next((each for each in budgets if each.kind == "fits"), None):
+            self._room = room.Room(fits)
+        if any(each.kind == "max_reserved" for each in budgets):
+            # Under `fits`, the gaps between older blocks are memory that the job may need.
+            registry.empty_pools()
+            self._free_gaps = None if room.is_limited() else registry.fill_pools()
 
     def pause(self, paused: bool) -> None:
         """What is allocated while the window is paused does not count in it."""
@@ -200,6 +204,17 @@ class Check:
         usages = self.window.snapshot().usages if limits else ()
         return any(usage.retained > limit for usage in usages for limit in limits)
 
+    def stop(self) -> PlainFigures | None:
+        """Ends the window of a check with no budget. If that gives figures, `close` can wait."""
+        if self._session:
+            self._session.stop()
+        parent.stop_both(self.window, self.children, leaks=False)
+        return None if self.children and self.children.saw_a_child else self.window.plain_figures
+
+    def drop_profile(self) -> None:
+        """Call it after `stop`. The check then has no `profile`."""
+        self._session = None
+
     def close(
         self,
         also: Judge | None = None,
@@ -207,6 +222,7 @@ class Check:
         raised: bool = False,
         error: BaseException | None = None,
         leaks: bool = False,
+        detail: Detail = Detail.LINES,
     ) -> list[Verdict]:
         """Ends the window, and gives the verdicts of its budgets with their causes and advice.
 
@@ -214,6 +230,9 @@ class Check:
         those too. If the code `raised`, the traceback keeps everything alive, so no leak is judged.
         Its `error` tells a `fits` whether it ran out of memory.
         """
+        if detail is not Detail.LINES:  # Only a check that has been stopped, and cannot fail.
+            self.measurement = self.window.close(self._device, detail=detail)
+            return [*also(self.measurement)] if also else []
         budgets = [each for each in self.budgets if not (raised and each.kind == "max_leak")]
         if self._room:
             budgets = [self._room.budget if each.kind == "fits" else each for each in budgets]

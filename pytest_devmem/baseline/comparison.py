@@ -42,6 +42,7 @@ from pytest_devmem.model.tolerance import Tolerance
 STATUSES = ("grew", "unmeasured", "lost", "undecided", "improved", "new", "same")  # worst first
 # Threads that race can move a peak by this share of it. It is well short of a doubling.
 _RACE = 0.5
+_NOTHING = Guard(0)
 
 
 class Reach(enum.Enum):
@@ -247,3 +248,19 @@ def compare(
     step = next_steps.BY_STATUS.get(status, "")
     found = BaselineResult(status, peaks, reason, remodelled, tuple(changes), step)
     return Comparison(found, blame)
+
+
+def cannot_fail(stored: Entry | None, peak: int, fixtures_peak: int, rules: Rules) -> bool:
+    """True if `compare` would find no more than a gain, in a test that used only the host.
+
+    It knows only the plainest guards. For any other it says no, and they are compared at once.
+    """
+    old = stored.get(CPU) if stored and len(stored) == 1 else None
+    if old is None or old.until or old.children or old.arrays_only or old.thread_peaks:
+        return False
+    theirs, slack = old.fixtures or _NOTHING, rules.tolerance.slack
+    is_plain = old.recorded and not theirs.thread_peaks
+    fixtures_hold = fixtures_peak <= theirs.peak or fixtures_peak <= theirs.peak + slack(
+        theirs.peak
+    )
+    return is_plain and fixtures_hold and (peak <= old.peak or peak <= old.peak + slack(old.peak))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from pytest_devmem import _native
 from pytest_devmem.measure import scope, sites
-from pytest_devmem.measure.scope import blamed
+from pytest_devmem.measure.scope import TestCode, blamed
 from pytest_devmem.model.devices import NAMES
 from pytest_devmem.model.locations import Location
 from pytest_devmem.model.measurement import (
@@ -21,20 +21,26 @@ from pytest_devmem.model.measurement import (
 
 
 def _stacks(place: Location, rows: list[_native.GroupRow]) -> tuple[Stack, ...]:
-    own_line = sites.line_at(place.file, place.line, place.function)
+    own_line = sites.line_at(*place[:3])
     found = [Stack(row.bytes, row.blocks, (own_line, *sites.callers(row.callers))) for row in rows]
     return by_callers(found) if len(found) > 1 else tuple(found)
 
 
-def parts_of(rows: Iterable[_native.GroupRow], *, stacks: bool, holder: str = "") -> list[Blocks]:
-    """One part for each expression, op and array type."""
+def parts_of(
+    rows: Iterable[_native.GroupRow],
+    test: TestCode | None = None,
+    *,
+    stacks: bool,
+    holder: str = "",
+) -> list[Blocks]:
+    """One part for each expression, op and array type. `test` is as for `blamed`."""
     alike: defaultdict[tuple[int, int, _native.Shape | None], list[_native.GroupRow]]
     alike = defaultdict(list)
     for row in rows:
         alike[row.site, row.op, row.shape].append(row)
     parts = []
     for (site, op, shape), group in alike.items():
-        place, size, blocks = blamed(site), 0, 0
+        place, size, blocks = blamed(site, test), 0, 0
         for row in group:
             size += row.bytes
             blocks += row.blocks
@@ -44,9 +50,11 @@ def parts_of(rows: Iterable[_native.GroupRow], *, stacks: bool, holder: str = ""
     return parts
 
 
-def sites_of(rows: Iterable[_native.GroupRow], *, stacks: bool) -> tuple[Site, ...]:
+def sites_of(
+    rows: Iterable[_native.GroupRow], test: TestCode | None = None, *, stacks: bool
+) -> tuple[Site, ...]:
     """The blocks by line, largest first. With `stacks`, each line has its callers too."""
-    return by_line(parts_of(rows, stacks=stacks))
+    return by_line(parts_of(rows, test, stacks=stacks))
 
 
 def leaked_sites(
@@ -102,10 +110,10 @@ def threads_of(
     return tuple(sorted(threads, key=lambda thread: (-thread.bytes, thread.name)))
 
 
-def timeline_of(row: _native.TimelineRow) -> Timeline:
+def timeline_of(row: _native.TimelineRow, test: TestCode | None) -> Timeline:
     """A window's curve, with places and op names for the ledger's numbers."""
-    origins = tuple([(blamed(site), sites.op_name(op)) for site, op in row.origins])
-    lines = tuple(map(blamed, row.lines))
+    origins = tuple([(blamed(site, test), sites.op_name(op)) for site, op in row.origins])
+    lines = tuple([blamed(site, test) for site in row.lines])
     return Timeline(row.length, lines, row.by_line, row.events, origins, row.origin_of, row.freed)
 
 

@@ -87,7 +87,7 @@ class Registry:
         self.pool_limit: int | None = None
         # What each GPU's pools held beyond the live blocks, when they had just been emptied.
         self._pinned: dict[int, int] = {}
-        self._most_gpus = 0
+        self._most_gpus, self._settled_at = 0, -1
         add_source(package_folder("pytest_devmem"), Role.skipped)
         add_source("<frozen importlib", Role.skipped)
         import_costs.install()
@@ -133,7 +133,10 @@ class Registry:
         for backend in self.active:
             with own_calls.Ignored():
                 backend.clear_caches()
-        gc.collect(1)
+        # If no host memory has been left since the last time, no new garbage holds any.
+        if _native.ever_touched() > 1 or _native.memory_info(0).current != self._settled_at:
+            gc.collect(1)
+            self._settled_at = _native.memory_info(0).current
 
     def empty_pools(self) -> None:
         """Afterwards, what the pools take from a card owes nothing to what they had cached."""
@@ -160,7 +163,8 @@ class Registry:
 
     def older_pools(self) -> dict[int, int]:
         """By the ledger's device, the part of the pools that a window opened now is not charged."""
-        gpus = gpus_ever_used() if self.may_see_gpus else ()
+        if not (self.may_see_gpus and (gpus := gpus_ever_used())):
+            return {}
         live = {gpu: _native.memory_info(gpu + 1).current for gpu in gpus}
         return {gpu + 1: live[gpu] + self._pinned.get(gpu, 0) for gpu in gpus}
 

@@ -226,13 +226,16 @@ def current() -> Scope:
     return _scopes[-1]
 
 
-def blamed(site: int) -> Location:
+def blamed(site: int, test: TestCode | None = None) -> Location:
     """A library's decorator on a test allocates with none of the user's lines running.
 
     Its site is then the runner's call of the test, which says nothing, so the test stands in.
+    That is by default the running one.
     """
     place = sites.location(site)
-    test = current().test if sites.calls_tests(place) else None
+    if place.function not in sites.CALLERS_OF_TESTS or not sites.calls_tests(place):
+        return place
+    test = test or current().test
     return test.place() if test else place
 
 

@@ -1,12 +1,13 @@
 """Windows: from the ledger's rows to a Measurement."""
 
 import dataclasses
+import enum
 import functools
 import gc
 import itertools
 import threading
 from collections.abc import Iterable
-from typing import final
+from typing import NamedTuple, final
 
 from pytest_devmem import _native
 from pytest_devmem.measure import groups, modules, op_hooks, runtime, scope
@@ -27,6 +28,7 @@ from pytest_devmem.model.measurement import (
     Measurement,
     OpUsage,
     Span,
+    ThreadUsage,
     Timeline,
     Usage,
     by_line,
@@ -45,6 +47,32 @@ def gpus_used() -> tuple[str, ...]:
     return tuple(NAMES[n] for n in range(1, mask.bit_length()) if mask >> n & 1) if mask > 1 else ()
 
 
+class Detail(enum.Enum):
+    """How much of a window is worked out. Its lines and ops cost far more than its figures."""
+
+    FIGURES = enum.auto()
+    OPS = enum.auto()
+    LINES = enum.auto()  # with all else
+
+
+class PlainFigures(NamedTuple):
+    """The host's figures, in bytes."""
+
+    peak: int
+    retained: int
+
+
+class _Raw(NamedTuple):
+    rows: list[_native.UsageRow]
+    reports: list[External | Unseen]
+    leaks: tuple[Leak, ...] | None
+    gpus: tuple[str, ...]  # those that the scope had used
+    spans: tuple[Span, ...]
+
+
+_IDLE_FIGURES = PlainFigures(0, 0)
+
+
 @final
 class Window:
     """A span of time whose allocations are measured. It is open until `close`.
@@ -55,6 +83,8 @@ class Window:
     number of times that `sample_leaks` will be called. A window that is opened for other code is
     given that code's `owner`: its scope, and the ledger's id for its thread.
     """
+
+    _raw: _Raw | None = None
 
     def __init__(
         self,
@@ -74,7 +104,7 @@ class Window:
         if stacks:
             _follow_collections()
         # A backend's watch reports only once, so each sample needs a watch of its own.
-        self._watches = [Watches() for _ in range(samples + 1)]
+        self._watches = [Watches() for _ in range(samples + 1)] if samples else [Watches()]
         self._unseen: list[Unseen] = []  # by the samples' watches
         self._older_pools = registry.older_pools()
         curve_too = curve or (charted and self._outer is not None)
@@ -85,7 +115,7 @@ class Window:
 
     def snapshot(self, default: str | None = None) -> Measurement:
         """The ledger's figures so far. The window stays open."""
-        return self._measure(self.native.snapshot(op_name), [], None, default)
+        return self._measure(self._raw_figures(self.native.snapshot(op_name), [], None), default)
 
     def sample_leaks(self) -> dict[str, Leak]:
         """What survives a collection now, by device. The window stays open."""
@@ -97,22 +127,55 @@ class Window:
                 self._unseen.append(report)
         return {leak.device: leak for leak in leaks}
 
-    def close(self, default: str | None = None, *, leaks: bool = False) -> Measurement:
-        """`default` names the devices to judge, in place of those that the scope used."""
+    def stop(self, *, leaks: bool = False) -> None:
+        """Ends the window. Its figures are still raw, and `close` works them out."""
+        if self._raw:
+            return
         try:
             found = find_leaks(self.native) if leaks else None
             runtime.poll()
             self.native.stop()
             reports = self._watches.pop().stop()
-            reports += [unseen for unseen in self._unseen if unseen not in reports]
+            if self._unseen:
+                reports += [unseen for unseen in self._unseen if unseen not in reports]
             while self._watches:  # An exception has cut the samples short.
                 self._watches.pop().stop()
-            measurement = self._measure(self.native.close(op_name), reports, found, default)
-            if self._outer:
-                return dataclasses.replace(measurement, spans=self._spans())
-            return measurement
+            self._raw = self._raw_figures(self.native.close(op_name), reports, found)
         finally:
             self._release()
+
+    def _raw_figures(
+        self,
+        rows: list[_native.UsageRow],
+        reports: list[External | Unseen],
+        leaks: tuple[Leak, ...] | None,
+    ) -> _Raw:
+        spans = self._spans() if self._outer else ()
+        return _Raw(rows, [*registry.unseen, *reports], leaks, gpus_used(), spans)
+
+    @property
+    def plain_figures(self) -> PlainFigures | None:
+        """Those of a stopped window in which one thread used only the host, and all was seen.
+
+        Nothing that happens later bears on such a window, so its `close` can wait.
+        """
+        if not (raw := self._raw) or raw.reports or raw.gpus or runtime.current().cards:
+            return None
+        if not raw.rows:
+            return _IDLE_FIGURES
+        row = raw.rows[0]
+        is_plain = len(raw.rows) == 1 and not (row.device or row.modules or row.thread_peaks)
+        return PlainFigures(row.peak.bytes, row.live) if is_plain else None
+
+    def close(
+        self, default: str | None = None, *, leaks: bool = False, detail: Detail = Detail.LINES
+    ) -> Measurement:
+        """`default` names the devices to judge, in place of those that the scope used."""
+        self.stop(leaks=leaks)
+        assert self._raw
+        measurement = self._measure(self._raw, default, detail)
+        spans = self._raw.spans
+        return dataclasses.replace(measurement, spans=spans) if spans else measurement
 
     def _release(self) -> None:
         if self.native in _with_curves:
@@ -139,29 +202,27 @@ class Window:
         return tuple(span for span in map(Span, NAMES, begins, ends) if span.end)
 
     def _measure(
-        self,
-        rows: list[_native.UsageRow],
-        reports: list[External | Unseen],
-        leaks: tuple[Leak, ...] | None,
-        default: str | None,
+        self, raw: _Raw, default: str | None, detail: Detail = Detail.LINES
     ) -> Measurement:
+        rows, reports, leaks, used, _ = raw
         simulated = runtime.current().simulated
-        if not (rows or reports or default or leaks or simulated or registry.unseen or gpus_used()):
+        if not (rows or reports or default or leaks or simulated or used):
             return _nothing(self.label, registry.gpu_count(), _unseen_ops())
 
         ran_backward = any(op.name == "backward" for row in rows if row.purposes for op in row.ops)
-        usages = {NAMES[row.device]: self._usage(row, ran_backward=ran_backward) for row in rows}
-        unseen = [*registry.unseen, *_unseen_ops()]
+        usages = {NAMES[r.device]: self._usage(r, detail, ran_backward=ran_backward) for r in rows}
+        unseen = [*_unseen_ops()]
         for item in reports:
             if isinstance(item, Unseen):
                 unseen.append(item)
                 continue
             _native.touch(1 << NAMES.index(item.device))
+            used = gpus_used()
             usages[item.device] = combine(usages.get(item.device), item)
             leaks = None if leaks is None else add_leak(leaks, item)
-        judged = registry.expand(default) if default else _in_use(usages)
+        judged = registry.expand(default) if default else _in_use(usages, used)
         for name in judged:
-            usages.setdefault(name, self._blank(name))
+            usages[name] = usages.get(name) or self._blank(name)
         for name in [name for item in unseen if not item.only for name in _hidden(item)]:
             usage = usages.get(name, Usage(name))
             usages[name] = usage._replace(basis="unmeasured", peak_high=None)
@@ -211,25 +272,27 @@ class Window:
         return Figure(amount.bytes, self._certain(amount.low), high)
 
     def _ops(self, row: _native.UsageRow) -> tuple[OpUsage, ...]:
-        return tuple(
-            [
-                OpUsage(*op[:-2], self._figure(op.peak, row.slack), location(op.site))
-                for op in row.ops
-            ]
-        )
+        ops = [(*op[:-2], self._figure(op.peak, row.slack), location(op.site)) for op in row.ops]
+        return tuple(map(OpUsage._make, ops))
 
-    def _usage(self, row: _native.UsageRow, *, ran_backward: bool) -> Usage:
+    def _threads(self, row: _native.UsageRow) -> tuple[ThreadUsage, ...]:
+        return groups.threads_of(row.at_peak, self._older_threads, stacks=self._stacks)
+
+    def _usage(self, row: _native.UsageRow, detail: Detail, *, ran_backward: bool) -> Usage:
         guesses = [*map(guess_of, row.guesses)]
         if steering := self._steering():
             guesses += steering
             row = _widened(row, None if self.scope.doubt else _spread(steering))
-        extras = _largest_of_each_kind(self.scope.computed.extras if row.device else ())
+        extras = _largest_of_each_kind(self.scope.computed.extras) if row.device else {}
         guesses += extras.values()
         if timed := extras.get("timed"):
             row = _with_timing(row, timed.size)
         outside = extras["communicators"].size.high if "communicators" in extras else 0
         device, peak = NAMES[row.device], self._figure(row.peak, row.slack)
-        stacks = self._stacks
+        stacks, test = self._stacks, self.scope.test
+        if detail is not Detail.LINES:
+            ops = row.ops if detail is Detail.OPS else []
+            row = row._replace(at_peak=[], retained=[], timeline=None, ops=ops)
         collected = [group for group in row.at_peak if group.collected]
         return Usage(
             device=device,
@@ -243,16 +306,18 @@ class Window:
             allocations_low=self._certain(row.allocations_low),
             transferred=row.transferred,
             transferred_low=self._certain(row.transferred_low),
-            sites=groups.sites_of(row.at_peak, stacks=stacks),
-            retained_sites=groups.sites_of(row.retained, stacks=stacks) if row.retained else (),
-            ops=self._ops(row),
+            sites=groups.sites_of(row.at_peak, test, stacks=stacks) if row.at_peak else (),
+            retained_sites=groups.sites_of(row.retained, test, stacks=stacks)
+            if row.retained
+            else (),
+            ops=self._ops(row) if row.ops else (),
             curve=row.timeline.curve if row.timeline else (),
             unmodelled_peak=row.peak.unmodelled,
             composition=_composition(row.purposes) if row.purposes else (),
             guesses=tuple(guesses),
             may_overflow=_may_overflow(row, outside or 0),
-            timeline=groups.timeline_of(row.timeline) if row.timeline else _NO_TIMELINE,
-            threads=groups.threads_of(row.at_peak, self._older_threads, stacks=stacks),
+            timeline=groups.timeline_of(row.timeline, test) if row.timeline else _NO_TIMELINE,
+            threads=self._threads(row) if row.thread_peaks is not None else (),
             collected=groups.sites_of(collected, stacks=stacks) if collected else (),
             thread_peaks=row.thread_peaks,
             arrays_peak=row.arrays_peak,
@@ -288,13 +353,13 @@ def _with_timing(row: _native.UsageRow, timed: Figure) -> _native.UsageRow:
     return row._replace(estimated=True, peak=peak, slack=slack)
 
 
-def _in_use(usages: dict[str, Usage]) -> tuple[str, ...]:
+def _in_use(usages: dict[str, Usage], used: tuple[str, ...]) -> tuple[str, ...]:
     """The devices of a budget that names none: the scope's GPUs, and the host if it did the work.
 
     A fixture's array on a GPU must not take the budget away from a window that works on the host.
     """
     working = [name for name, usage in usages.items() if name != CPU and usage.allocations]
-    gpus = tuple(sorted({*gpus_used(), *working}, key=NAMES.index))
+    gpus = tuple(sorted({*used, *working}, key=NAMES.index)) if working else used
     if gpus and (working or usages.get(CPU, IDLE).is_only_scalars):
         return gpus
     return (*gpus, CPU)

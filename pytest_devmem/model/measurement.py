@@ -1,5 +1,6 @@
 """What a window saw, as frozen plain data."""
 
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, final, get_args
@@ -403,12 +404,16 @@ class Measurement:
         return next(found, Leak(device, Figure.exactly(0)))
 
 
+_BYTES, _BLOCKS = operator.attrgetter("bytes"), operator.attrgetter("blocks")
+
+
 def by_callers(stacks: Iterable[Stack]) -> tuple[Stack, ...]:
     """Adds up the stacks that have the same frames, largest first."""
     totals: dict[tuple[Location, ...], Stack] = {}
-    for size, blocks, frames in stacks:
-        before = totals.get(frames, Stack(0, 0, frames))
-        totals[frames] = Stack(before.bytes + size, before.blocks + blocks, frames)
+    for stack in stacks:
+        if before := totals.get(stack.frames):
+            stack = Stack(before.bytes + stack.bytes, before.blocks + stack.blocks, stack.frames)
+        totals[stack.frames] = stack
     return tuple(sorted(totals.values(), key=lambda stack: (-stack.bytes, stack.frames)))
 
 
@@ -429,17 +434,10 @@ def _stacks_of(parts: list[Blocks]) -> tuple[Stack, ...]:
 def by_line(parts: Iterable[Blocks]) -> tuple[Site, ...]:
     """Groups blocks into sites, largest first."""
     lines: dict[tuple[str, int], list[Blocks]] = {}
-    for part in sorted(parts, key=lambda part: -part.bytes):
+    for part in sorted(parts, key=_BYTES, reverse=True):
         lines.setdefault(part.location[:2], []).append(part)
-    sites = [
-        Site(
-            file,
-            line,
-            sum(part.bytes for part in group),
-            sum(part.blocks for part in group),
-            tuple(group),
-            _stacks_of(group),
-        )
-        for (file, line), group in lines.items()
-    ]
-    return tuple(sorted(sites, key=lambda site: (-site.bytes, site.file, site.line)))
+    sites = []
+    for place, group in sorted(lines.items()):
+        sizes = sum(map(_BYTES, group)), sum(map(_BLOCKS, group))
+        sites.append(Site(*place, *sizes, tuple(group), _stacks_of(group)))
+    return tuple(sorted(sites, key=_BYTES, reverse=True))

@@ -10,7 +10,7 @@ from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.devices import CPU
 from pytest_devmem.model.locations import Location
-from pytest_devmem.model.measurement import IDLE, Measurement, Site, Stack, Timeline, Usage
+from pytest_devmem.model.measurement import IDLE, Blocks, Measurement, Site, Stack, Timeline, Usage
 from pytest_devmem.model.results import (
     NO_MEMORY,
     ArrayResult,
@@ -53,6 +53,10 @@ def _timeline(timeline: Timeline) -> TimelineResult:
     return TimelineResult(length, frames, by_line, events, named, origin_of, freed)
 
 
+def _array(part: Blocks) -> ArrayResult:
+    return ArrayResult(part.op, str(part.array) if part.array else None, part.bytes, part.holder)
+
+
 def _site(site: Site) -> SiteResult:
     frame = _frame(site.parts[0].location)
     return SiteResult(
@@ -61,10 +65,7 @@ def _site(site: Site) -> SiteResult:
         site.bytes,
         site.blocks,
         frame.source,
-        tuple(
-            ArrayResult(part.op, str(part.array) if part.array else None, part.bytes, part.holder)
-            for part in site.parts[:_PARTS]
-        ),
+        tuple(map(_array, site.parts[:_PARTS])),
         _stacks(site.stacks) if site.stacks else (),
     )
 

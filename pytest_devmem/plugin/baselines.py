@@ -72,6 +72,7 @@ class Baselines:
         self.steadies = options.save or not guards or not all(guard.plain for guard in guards)
         self.isolates_caches = self.steadies or not any(guard.warm_caches for guard in guards)
         self.key_of: dict[str, str] = {}  # by node id, for the tests that have ended
+        self._item_keys: dict[pytest.Item, tuple[str, str]] = {}
         self._keys = Keys(path, config.rootpath)
         self._inventory, self._missing = Inventory(), Missing()
         cards = runtime.current().cards
@@ -79,25 +80,40 @@ class Baselines:
         self._rules = comparison.Rules(tolerance, models, self._keys.still_in_source)
         # A run that saves is there to renew lost guards, and to add the missing ones.
         self._strict = options.strict_compare and not options.save
-        self._latest: BaselineResult | None = None  # of the call phase that has just ended
+        # Of a call phase that has just ended, if a strict comparison fails it.
+        self._gap: BaselineResult | None = None
         self._summary: Summary | None = None
         self._messages: list[str] = []
         self._failure = ""
+        if self._strict:
+            config.pluginmanager.register(_Strict(self), "devmem-strict-compare")
 
     def key(self, item: pytest.Item) -> str:
         """The name that the item's entry is saved under."""
-        return self._keys.of_test(item.path, item.nodeid)
+        return self._keys_of(item)[1]
+
+    def _keys_of(self, item: pytest.Item) -> tuple[str, str]:
+        """The key that its entry is stored under, and its own."""
+        if item not in self._item_keys:
+            self._item_keys[item] = self._find_keys(item)
+        return self._item_keys[item]
+
+    def cannot_fail(self, item: pytest.Item, peak: int, fixtures_peak: int) -> bool:
+        """As `comparison.cannot_fail`, for an item with no marker."""
+        entry = self._entries.get(self._keys_of(item)[0])
+        return comparison.cannot_fail(entry, peak, fixtures_peak, self._rules)
 
     def entry_for(self, item: pytest.Item) -> Entry | None:
         """The item's entry for this environment, if the baseline has one and it is not exempt."""
-        return None if markers.is_exempt(item) else self._entries.get(self._stored_key(item))
+        return None if markers.is_exempt(item) else self._entries.get(self._keys_of(item)[0])
 
-    def _stored_key(self, item: pytest.Item) -> str:
-        key = self.key(item)
+    def _find_keys(self, item: pytest.Item) -> tuple[str, str]:
+        key = self._keys.of_test(item.path, item.nodeid)
         if key in self._entries:
-            return key
+            return key, key
         nodeid = self._keys.node_id(item.path, item.nodeid) or key
-        return nodeid if any(g.by_node_id for g in self._entries.get(nodeid, {}).values()) else key
+        is_old = any(guard.by_node_id for guard in self._entries.get(nodeid, {}).values())
+        return (nodeid if is_old else key), key
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
@@ -112,7 +128,7 @@ class Baselines:
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         """Notes each test, also one that is then deselected."""
-        self._inventory.tests.append((self._stored_key(item), self.key(item)))
+        self._inventory.tests.append(self._keys_of(item))
         if has_no_parameters(item):
             self._inventory.without_parameters.add(self.key(item).partition("[")[0])
 
@@ -167,7 +183,9 @@ class Baselines:
             return None, []
         if measurement is None:
             return compared.result, []
-        self._latest = found = compared.result
+        found = compared.result
+        if found.status not in ("same", "improved"):
+            self._gap = found
         if found.status == "unmeasured":
             budget, unknown = Budget("baseline", None), Figure(0, 0, None)
             device, reason = measurement.device, found.reason or ""
@@ -178,18 +196,14 @@ class Baselines:
             if change.status == "grew" or change.subject in measurement.judged
         ]
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+    def overrule(self, item: pytest.Item, report: Any) -> None:
         """A strict comparison overrules a pass, a skip and an xfail, so it changes the report."""
-        report = yield
-        if not self._strict or hasattr(report, "context"):  # That marks a subtest.
-            return report
-        found, self._latest = self._latest, None
+        found, self._gap = self._gap, None
         if report.when == "setup" and report.skipped and self.entry_for(item):
             reason = getattr(report, "wasxfail", None) or report.longrepr[2]
             why = f"the test no longer runs ({reason})"
             found = BaselineResult("lost", {}, why, next_step=next_steps.RESTORE)
-        if found and not report.failed and found.status not in ("same", "improved"):
+        if found and not report.failed:
             problem = {
                 "new": "the baseline has no entry for this test",
                 "grew": "the peak grew, in a test that is expected to fail",
@@ -199,7 +213,6 @@ class Baselines:
             report.outcome = "failed"
             report.longrepr = f"--devmem-strict-compare: {problem}; next: {found.next_step}"
             vars(report).pop("wasxfail", None)
-        return report
 
     @property
     def run(self) -> BaselineRun:
@@ -264,3 +277,18 @@ class Baselines:
             terminal.write_line(printable(line))
         if self._failure:
             terminal.write_line(self._failure, red=True, bold=True)
+
+
+@final
+class _Strict:
+    """A hook around each report costs time, so only a strict comparison has this one."""
+
+    def __init__(self, baselines: Baselines) -> None:
+        self._baselines = baselines
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if not hasattr(report, "context"):  # That marks a subtest.
+            self._baselines.overrule(item, report)
+        return report

@@ -237,7 +237,7 @@ class Runner:
             waiting = internals.waiting_failures(item)
             own = waiting[0].value if waiting else own
             attempt.scope.stop_at_read = None
-            measurement = attempt.close_call(own)
+            measurement = attempt.close_call(own, has_listeners=has_listeners)
             if measurement and has_listeners:
                 item.ihook.pytest_devmem_measured(item=item, measurement=measurement)
             ending = outcome.of_call(attempt, own)
@@ -272,7 +272,7 @@ class Runner:
         finally:
             own = None
             if attempt.measured or attempt.notes:
-                self._results.publish(item, attempt.result())
+                self._results.publish_attempt(attempt)
             self._end()
 
     def pytest_sessionfinish(self) -> None:

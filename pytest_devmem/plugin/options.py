@@ -1,6 +1,7 @@
 """Each option once, as a flag and as its ini twin. The command line wins."""
 
 import argparse
+import functools
 import importlib
 from collections.abc import Callable
 from pathlib import Path
@@ -45,27 +46,27 @@ class Options:
         self.files: dict[str, Path] = {}  # the reports to write, by their module in `reports`
         self.automatic: set[str] = set()  # the simulations that are only for a machine with no GPU
 
-    @property
+    @functools.cached_property
     def shows_figures(self) -> bool:
         """True if some report is asked for."""
         return self.report or bool(self.files)
 
-    @property
+    @functools.cached_property
     def keeps_curves(self) -> bool:
         """Only these reports have room for curves and advice."""
         return "json_report" in self.files or "html" in self.files
 
-    @property
+    @functools.cached_property
     def records_all_stacks(self) -> bool:
         """True if tests with no budget need callers and layers too. Recording them costs time."""
         return self.keeps_curves or self.compare or self.save
 
-    @property
+    @functools.cached_property
     def declares_for_all(self) -> bool:
         """True if even a test with no marker gets a budget or an allocator."""
         return bool(self.max_peak is not None or self.debug or self.allocator)
 
-    @property
+    @functools.cached_property
     def measures_all(self) -> bool:
         """True if even a test with no marker is measured."""
         outputs = self.report or self.files or self.profile

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, final
 import pytest
 from msgspec.structs import replace
 
+from pytest_devmem.collector import no_collection
 from pytest_devmem.errors import FileRefused
 from pytest_devmem.files import check_writable
 from pytest_devmem.measure.environment import environment, summary
@@ -26,7 +27,9 @@ from pytest_devmem.plugin import internals, options, outputs
 
 if TYPE_CHECKING:
     from pytest_devmem.plugin.baselines import Baselines
+    from pytest_devmem.plugin.run import Attempt
 
+_BATCH, _MOST_SHOWN = 25, 25  # The second is the length of the longest list in a report.
 _PHASES = ("setup", "call", "teardown")
 _PASSED = ("passed", None)
 
@@ -86,6 +89,9 @@ class Results:
         self._home = None if hasattr(config, "workerinput") else os.getpid()
         self._courier: _Courier | None = None
         self._published: dict[str, tuple[TestResult, str]] = {}  # with the baseline's key
+        self._waiting: dict[str, Attempt] = {}  # until pytest's last report of each
+        self._passed: dict[str, Attempt] = {}  # until there is a batch of them
+        self._carried = 0  # how many of those the last batch left
         self._outputs = outputs.of(config, chosen)
         self._ending: RunResult | None = None
         self.baselines: Baselines | None = None
@@ -122,6 +128,36 @@ class Results:
     def pytest_report_collectionfinish(self) -> list[str]:
         """Does the same in a run that only its markers have asked to measure."""
         return [] if self._announced or self._config.option.verbose < 0 else [self._header()]
+
+    def publish_attempt(self, attempt: "Attempt") -> None:
+        """Takes an attempt at the end of its teardown. A plain one's result is worked out later."""
+        if attempt.waiting and not self._junit and os.getpid() == self._home:
+            self._waiting[attempt.item.nodeid] = attempt
+        else:
+            self.publish(attempt.item, attempt.result())
+
+    def _finish_waiting(self, *, is_last: bool) -> None:
+        """Only a test that some report shows with its lines needs them, so the largest wait on."""
+        # This needs the compiled module, and a run that has none still writes its reports.
+        from pytest_devmem.measure.window import Detail
+
+        chosen, largest = self._options, set[str]()
+        detail = Detail.OPS if chosen.report else Detail.FIGURES
+        is_verbose = chosen.report and self._config.option.verbose > 0
+        if chosen.keeps_curves or chosen.save or is_verbose:
+            detail = Detail.LINES
+        elif chosen.shows_figures:
+            plain = [(each.waiting, name) for name, each in self._passed.items() if each.waiting]
+            peaks = sorted((-figures.peak, name) for figures, name in plain)
+            left = sorted((-figures.retained, name) for figures, name in plain if figures.retained)
+            largest = {name for _, name in (*peaks[:_MOST_SHOWN], *left[:_MOST_SHOWN])}
+        with no_collection():
+            for name in [name for name in self._passed if is_last or name not in largest]:
+                attempt = self._passed[name]
+                result = attempt.result(Detail.LINES if name in largest else detail)
+                key = self.baselines.key(attempt.item) if self.baselines else ""
+                self._gather(result, key, *_PASSED)
+        self._carried = len(self._passed)
 
     def publish(self, item: pytest.Item, result: TestResult) -> None:
         """Takes a test's result at the end of its teardown."""
@@ -165,12 +201,20 @@ class Results:
         if report.when != "teardown":
             return
         ending, published = self._outcomes.pop(nodeid, _PASSED), self._published.pop(nodeid, None)
+        if attempt := self._waiting.pop(nodeid, None):
+            if ending is _PASSED:
+                self._passed[nodeid] = attempt
+                if len(self._passed) >= self._carried + _BATCH:
+                    self._finish_waiting(is_last=False)
+                return
+            published = attempt.result(), self.baselines.key(attempt.item) if self.baselines else ""
         if not published and self._home and (parcel := vars(report).pop("devmem", None)):
             published = from_json(parcel["result"], TestResult), parcel["key"]
         if published:
             self._gather(*published, *ending)
 
     def _gather(self, result: TestResult, key: str, outcome: str, reason: str | None) -> None:
+        self._passed.pop(result.nodeid, None)  # It has run again.
         if result.notes:
             self._notes.update(dict.fromkeys(result.notes))
         if self._keeps:
@@ -183,6 +227,8 @@ class Results:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         """The baseline can fail the run, so it comes first. The reports come after every plugin."""
+        if self._passed:
+            self._finish_waiting(is_last=True)
         if not self._keeps or self._config.option.collectonly:
             return (yield)
         tests = tuple(self._results[key] for key in sorted(self._results))

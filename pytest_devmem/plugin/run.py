@@ -11,6 +11,7 @@ import pytest
 
 from pytest_devmem import _native
 from pytest_devmem.api.check import Check
+from pytest_devmem.collector import no_collection
 from pytest_devmem.errors import FileRefused, is_out_of_memory
 from pytest_devmem.judge.budgets import applying
 from pytest_devmem.judge.endings import Circumstances
@@ -20,6 +21,7 @@ from pytest_devmem.measure.explain import out_of_memory
 from pytest_devmem.measure.explain.leaks import release_frames
 from pytest_devmem.measure.explain.out_of_memory import Refusal
 from pytest_devmem.measure.registry import gpus_ever_used, registry
+from pytest_devmem.measure.window import Detail, PlainFigures
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.devices import CPU
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from pytest_devmem.profiler.profile import Profile
 
 _DEFAULTS, _NOT_CALLED = Settings(), CallFigures({})
+_LEAST_TO_ADVISE = 1 << 20  # for a test that has no budget, and has not grown
 
 
 @final
@@ -72,7 +75,10 @@ class Attempt:
     fixtures_check: Check | None = None  # for the baseline; it ends as the call begins
     call_check: Check | None = None
     notes: tuple[str, ...] = ()  # for the end of the run
-    _fixtures: Measurement | None = None
+    waiting: PlainFigures | None = None  # It is set until `result` has closed the call's check.
+    _stopped: Check | None = None  # that check
+    _fixtures: Check | None = None  # It has been stopped.
+    _fixtures_peak: int | None = 0  # None if their check could not wait, and so is closed
     _fixtures_began = False
     _tolerance: "Tolerance | None" = None
     _exempt = False
@@ -120,11 +126,12 @@ class Attempt:
 
     def abandon(self) -> None:
         """Closes what a failed setup or an interrupt left open."""
-        for check in (self.call_check, self.fixtures_check, self.setup_check):
-            if check:
+        if self.call_check or self.fixtures_check or self.setup_check:
+            for check in filter(None, (self.call_check, self.fixtures_check, self.setup_check)):
                 check.discard()
-        self.call_check = self.fixtures_check = self.setup_check = None
-        self._end_guard()
+            self.call_check = self.fixtures_check = self.setup_check = None
+        if self._release_collector:
+            self._end_guard()
 
     @property
     def circumstances(self) -> Circumstances:
@@ -136,7 +143,7 @@ class Attempt:
     @property
     def has_budget(self) -> bool:
         """True if a marker or the suite's setting bounds the test."""
-        return any(not declaration.budget.opts_out for declaration in self.declared)
+        return bool(self.declared) and not all(each.budget.opts_out for each in self.declared)
 
     def count_unjudged(self, *, skipped_by_us: bool) -> int:
         """How many of the test's budgets have no verdict, now that it is being skipped."""
@@ -251,7 +258,7 @@ class Attempt:
         """What the libraries cache from now on is dropped when the attempt ends."""
         baselines = self._suite.baselines
         if self._cache_marks is None and baselines and baselines.isolates_caches:
-            self._cache_marks = [*filter(None, (each.mark_caches() for each in registry.active))]
+            self._cache_marks = [*filter(None, [each.mark_caches() for each in registry.active])]
 
     def _begin_guard(self, check: Check) -> None:
         """A budget bounds what the program takes by itself, so its collector is left alone."""
@@ -296,8 +303,11 @@ class Attempt:
         suite, options = self._suite, self._options
         self.called, self.blocks_of_fixtures = True, (*self.scope.open_budgets,)
         if check := self.fixtures_check:
-            check.close()
-            self._fixtures, self.fixtures_check = check.measurement, None
+            self._fixtures, self.fixtures_check = check, None
+            plain = check.stop()
+            self._fixtures_peak = plain.peak if plain else None
+            if plain is None:
+                check.close()
             self._end_guard()
         self._mark_caches()
         if not self.measured:
@@ -310,7 +320,7 @@ class Attempt:
         self.call_check = Check(
             suite.policy,
             "call",
-            self._budgets(of_setup=False),
+            self._budgets(of_setup=False) if self.declared else (),
             suite.default_device(),
             stacks=options.records_all_stacks or self.has_budget,
             curve=options.keeps_curves,
@@ -332,12 +342,41 @@ class Attempt:
             if check := self.call_check:
                 self._before_doubt = check.window.snapshot()
 
-    def close_call(self, own: BaseException | None) -> Measurement | None:
-        """Ends the call phase, in which the test raised `own`. None if it was not measured."""
+    def _can_wait(self, check: Check) -> bool:
+        """Stops the check of a passing test with no marker. True if nothing can come of closing it.
+
+        That work is then done for many tests in a row, which is several times as fast.
+        """
+        plain, options, baselines = check.stop(), self._options, self._suite.baselines
+        if plain is None or self._fixtures_peak is None or self.scope.windows:
+            return False
+        if options.profile or (options.advise and plain.peak >= _LEAST_TO_ADVISE):
+            return False
+        peaks = plain.peak, self._fixtures_peak
+        if options.compare and baselines and not baselines.cannot_fail(self.item, *peaks):
+            return False
+        if options.advise and options.keeps_curves and plain.peak:
+            self._extras["no_advice"] = {CPU: "the peak is under 1 MiB, and has no budget"}
+        check.drop_profile()
+        self.waiting, self._stopped = plain, check
+        return True
+
+    def close_call(self, own: BaseException | None, *, has_listeners: bool) -> Measurement | None:
+        """Ends the call phase, in which the test raised `own`. None if it has no figures yet."""
         self._failure = own if isinstance(own, Exception) and gpus_ever_used() else None
         if (check := self.call_check) is None:
             return None
         self.call_check = None
+        is_unmarked = not (self._marks_seen or self.declared or self._uses_fixture or self.debug)
+        if own is None and is_unmarked and not has_listeners:
+            with no_collection():  # It could free the evidence of a cycle.
+                if self._can_wait(check):
+                    self._end_guard()
+                    return None
+                return self._close_call(check, None)
+        return self._close_call(check, own)
+
+    def _close_call(self, check: Check, own: BaseException | None) -> Measurement:
         histories = out_of_memory.histories(check.window) if is_out_of_memory(own) else None
         compare = functools.partial(self._compare, own)
         self.verdicts += check.close(compare, raised=own is not None, error=own)
@@ -389,7 +428,10 @@ class Attempt:
             until = stops.at_exception(own, self.code.place())
         fixtures = None
         if self._suite.steadies:
-            usages = self._fixtures.usages if self._fixtures else ()
+            if self._fixtures and self._fixtures_peak:
+                self._fixtures.close()
+            check = None if self._fixtures_peak == 0 else self._fixtures
+            usages = check.measurement.usages if check else ()
             fixtures = {usage.device: device_result(usage) for usage in usages if usage.peak}
         self._figures = CallFigures(
             devices,
@@ -450,8 +492,16 @@ class Attempt:
             except FileRefused as error:
                 self.notes += (str(error),)
 
-    def result(self) -> TestResult:
-        """The test's result, but for pytest's own outcome. Blocks can end as late as teardown."""
+    def result(self, detail: Detail = Detail.LINES) -> TestResult:
+        """The test's result, but for pytest's own outcome. Blocks can end as late as teardown.
+
+        `detail` applies only to an attempt that is `waiting`.
+        """
+        if check := self._stopped:
+            self.waiting = self._stopped = None
+            self.verdicts += check.close(functools.partial(self._compare, None), detail=detail)
+            self._call = check.measurement
+            assert not any(verdict.fails for verdict in self.verdicts), self.item.nodeid
         current, call = self.scope, self._call
         doubt = call.doubt if call else None
         if call is None:

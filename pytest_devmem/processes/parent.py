@@ -241,6 +241,8 @@ class Watch:
         samples: Once it is closed, the samples of each child that has taken them all.
     """
 
+    is_open = True
+
     def __init__(self, *, stacks: bool, samples: int = 0, for_parent: bool = False) -> None:
         """A window that is opened `for_parent` leaves that process in charge of new children."""
         if not for_parent:
@@ -268,7 +270,7 @@ class Watch:
 
     def close(self, *, leaks: bool) -> None:
         """Ends the window, and gathers the figures."""
-        children = self._children
+        children, self.is_open = self._children, False
         del children.watches[self._number]
         if not (children.folder or self._strangers) or children.pid != os.getpid():
             return
@@ -285,9 +287,14 @@ class Watch:
             if samples and len(samples) == self.window.samples:
                 self.samples[measurement.child] = samples
 
+    @property
+    def saw_a_child(self) -> bool:
+        """Ask it once it is closed."""
+        return bool(self._found or self.missed)
+
     def measurements(self, own: Measurement) -> tuple[Measurement, ...]:
         """The children's, as parts of this process's `own` measurement of the window."""
-        if not (self._found or self.missed):
+        if not self.saw_a_child:
             return ()
         unmeasured = Usage(CPU, "unmeasured", peak_high=None)
         missed = [
@@ -312,14 +319,24 @@ def _unseen(who: Child, why: str) -> tuple[Unseen, ...]:
     return Unseen(CPU, reason), Unseen(EACH_GPU, reason)
 
 
-def close_both(
-    window: Window, children: Watch | None, device: str | None = None, *, leaks: bool
-) -> Measurement:
-    """Closes a window here and in the children, and gives it with their measurements."""
+def stop_both(window: Window, children: Watch | None, *, leaks: bool) -> None:
+    """Stops a window here and in the children."""
     try:
-        if children:  # They come first, since a child's read counts for this process too.
+        if children and children.is_open:  # A child's read counts for this process too.
             children.close(leaks=leaks)
     finally:
-        own = window.close(device, leaks=leaks)
+        window.stop(leaks=leaks)
+
+
+def close_both(
+    window: Window,
+    children: Watch | None,
+    device: str | None = None,
+    *,
+    leaks: bool,
+) -> Measurement:
+    """Closes a window here and in the children, and gives it with their measurements."""
+    stop_both(window, children, leaks=leaks)
+    own = window.close(device)
     found = children.measurements(own) if children else ()
     return dataclasses.replace(own, children=found) if found else own

@@ -3,8 +3,8 @@
 from functools import cached_property
 from typing import Any, NamedTuple, final
 
+from pytest_devmem.collector import no_collection
 from pytest_devmem.errors import Undecided
-from pytest_devmem.measure.explain.cycles import no_collection
 from pytest_devmem.measure.explain.floor import Floor, floor
 from pytest_devmem.model.measurement import Measurement
 from pytest_devmem.model.sizes import parse_size

@@ -18,6 +18,7 @@ from pytest_devmem.profiler.recording import Recording
 from pytest_devmem.profiler.timing import DeviceTimes, timer
 
 MAX_EVENTS = 500_000
+_BITS = {name: 1 << number for number, name in enumerate(NAMES)}
 
 
 def _cache_hits() -> int:
@@ -62,8 +63,8 @@ class DeviceProfilerSession:
         self._upload_time = self._first_upload = self._last_upload = 0
         self._regions = regions.RegionLog()
         self._window: Window | None = Window("profile")
-        self._start = _native.now_ns()
-        mask = sum(1 << NAMES.index(name) for name in devices)
+        self._start, self._end = _native.now_ns(), 0
+        mask = sum(map(_BITS.__getitem__, devices))
         self._recorder = _native.Recorder(mask, max_events, self._clock is not None)
         self._times = DeviceTimes(self._recorder)
         if self._clock:
@@ -77,16 +78,22 @@ class DeviceProfilerSession:
         self._first_upload = self._first_upload or start
         self._last_upload = start
 
+    def stop(self) -> None:
+        """Ends the recording, and leaves the work of `collect_data` for later."""
+        if self._window and not self._end:
+            self._recorder.stop()
+            self._end = _native.now_ns()
+            regions.logs.remove(self._regions)
+            registry.program_listeners.remove(self._programs.append)
+            registry.upload_listeners.remove(self._uploaded)
+            self._window.stop()
+
     def collect_data(self) -> Profile:
         """Stops the session. It can be called once."""
-        window, self._window = self._window, None
+        self.stop()
+        window, self._window, end = self._window, None, self._end
         if window is None:
             raise RuntimeError("collect_data() has already been called on this session")
-        self._recorder.stop()
-        end = _native.now_ns()
-        regions.logs.remove(self._regions)
-        registry.program_listeners.remove(self._programs.append)
-        registry.upload_listeners.remove(self._uploaded)
         measurement = window.close(self._default)
         if self._clock:
             timer.detach(self._times)

@@ -219,7 +219,7 @@ def _next_steps(results: Sequence[TestResult], columns: int) -> Iterator[str]:
 def _left_behind(rows: list[tuple[TestResult, str]], count: int, columns: int) -> Iterator[str]:
     # A failure's traceback keeps all its arrays, which says nothing about leaks.
     kept = [(r.devices[d], r, d) for r, d in rows if r.outcome in ("passed", "xpassed")]
-    top = heapq.nlargest(count, kept, key=lambda row: row[0].retained)
+    top = heapq.nsmallest(count, kept, key=lambda row: (-row[0].retained, row[1].nodeid))
     if top := [row for row in top if row[0].retained]:
         yield ""
         yield "left most behind"

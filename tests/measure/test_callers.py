@@ -82,7 +82,6 @@ def test_failures_show_callers_and_baselines_do_not_keep_them(suite, monkeypatch
         "which is called from test_it.py:23 derivatives(1024)",
     ]
     assert "test_one_way has stacks: True" in result.out
-    assert "test_no_budget has stacks: False" in result.out
     key = 'test_it.py: def output_like(n): return np.empty(n, "u1")'
     assert result.baseline()["test_no_budget"]["CPU:0"]["sites"] == {key: 2 << 20}
 

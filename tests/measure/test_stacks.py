@@ -304,7 +304,8 @@ def test_skipped_packages(skipped, module, is_skipped, tmp_path, monkeypatch):
     after = measured(function)
     assert (during.sites[0].file == __file__) == is_skipped
     assert after.sites[0].file == function.__code__.co_filename
-    assert (during.peak, during["CPU:0"].ops) == (after.peak, after["CPU:0"].ops)
+    totals = [[op._replace(where=None) for op in m["CPU:0"].ops] for m in (during, after)]
+    assert (during.peak, totals[0]) == (after.peak, totals[1])
 
 
 @pytest.mark.parametrize("name", ["no_such_package", "json.nothing", "scikit-learn", "", "sys"])

@@ -210,3 +210,28 @@ def test_a_test_with_no_marker_that_starts_a_card_gets_the_note_on_running_out(r
     result.assert_named_outcomes()
     note = result.out.partition("Captured devmem call")[2]
     assert all(part in note for part in ("512 MiB", "768 MiB", "GPU:0 test")), note
+
+
+def test_results_that_wait_give_the_same_table(run):
+    """Plain tests are worked out in batches, and most without their lines, unless JUnit is on."""
+    source = """
+        KEPT = []
+        @pytest.fixture
+        def late_failure():
+            yield
+            raise ValueError
+        @pytest.mark.parametrize("n", range(120))
+        def test_it(n):
+            np.ones(n * 37 % 101 + 1) * 2
+            KEPT.append(np.empty(n % 9))
+        def test_late(late_failure): np.empty(999)
+    """
+    at_once = run(source, "--devmem-report", "--devmem-save")
+    for flags in (["--devmem-compare"], []):
+        waited = run(None, "--devmem-report", "--junitxml=", *flags)
+        lines = [table(each) for each in (at_once, waited)]
+        end = lines[0].index("left most behind") + 6
+        assert lines[0][:end] == lines[1][:end]
+        assert ("120 same" in waited.out) == bool(flags)
+    grown = run(source.replace("* 2", "* np.ones((2, 1))"), "--devmem-compare", "--junitxml=")
+    assert "120 grew" in grown.out

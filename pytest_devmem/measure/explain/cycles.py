@@ -22,22 +22,6 @@ _PLUMBING = (dict, list, tuple, set, deque, types.CellType, types.TracebackType)
 
 
 @contextlib.contextmanager
-def no_collection() -> Iterator[None]:
-    """Inside it, the collector runs only when it is asked to.
-
-    One that started by itself between a window's end and `blame` would free the evidence of a
-    cycle. In an analysis, a million small tuples would set off one full collection after another.
-    """
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@contextlib.contextmanager
 def saved_garbage() -> Iterator[list[object]]:
     """Inside it, a collection runs the finalizers of its garbage, but then keeps the objects.
 

@@ -5,13 +5,14 @@ compressed in batches, and the browser unpacks only the batch of the test that i
 """
 
 import base64
-import itertools
 import json
+import operator
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from pytest_devmem.baseline.changes import change
+from pytest_devmem.collector import no_collection
 from pytest_devmem.judge.callers import caller_lines
 from pytest_devmem.model.composition import left_out, title
 from pytest_devmem.model.results import (
@@ -36,14 +37,13 @@ Data = dict[str, object]
 def batches(tests: Sequence[TestResult]) -> Iterator[str]:
     """Each is the Base64 of deflated JSON, with up to `BATCH` tests and the frames they share."""
     for start in range(0, len(tests), BATCH):
-        batch = _Batch()
-        data = {"tests": [batch.test(test) for test in tests[start : start + BATCH]]}
-        text = json.dumps({**data, "frames": to_json(list(batch.frames))}, separators=(",", ":"))
+        with no_collection():
+            text = _Batch().as_json(tests[start : start + BATCH])
         yield base64.b64encode(zlib.compress(text.encode())).decode()
 
 
 def _differences(values: Sequence[int]) -> list[int]:
-    return [after - before for before, after in itertools.pairwise((0, *values))]
+    return [*map(operator.sub, values, (0, *values))]
 
 
 def _notes(test: TestResult) -> list[str]:
@@ -104,6 +104,11 @@ class _Batch:
 
     def __init__(self) -> None:
         self.frames: dict[FrameResult, int] = {}
+        self._routes: dict[tuple[FrameResult, ...], list[str]] = {}
+
+    def as_json(self, tests: Sequence[TestResult]) -> str:
+        data = {"tests": [*map(self.test, tests)], "frames": to_json(list(self.frames))}
+        return json.dumps(data, separators=(",", ":"), check_circular=False)
 
     def _frames(self, frames: Sequence[FrameResult]) -> list[int]:
         return [self.frames.setdefault(frame, len(self.frames)) for frame in frames]
@@ -191,11 +196,19 @@ class _Batch:
                 "arrays": [
                     (f"{a.op} {a.type or 'buffer'}", a.bytes, a.holder) for a in site.arrays
                 ],
-                "callers": caller_lines([site])[0][0],
+                "callers": self._callers(site),
                 "stacks": [(s.bytes, self._frames(s.frames), s.merged) for s in site.stacks],
             }
             for site in sites
         ]
+
+    def _callers(self, site: SiteResult) -> list[str]:
+        """The lines for a site with one stack name no size, so the tests of a suite share them."""
+        if len(site.stacks) != 1:
+            return caller_lines([site])[0][0]
+        if (frames := site.stacks[0].frames) not in self._routes:
+            self._routes[frames] = caller_lines([site])[0][0]
+        return self._routes[frames]
 
     def _timeline(self, curve: Sequence[int], timeline: TimelineResult | None) -> Data | None:
         """The chart's bands. With no `timeline`, the whole curve is one band.

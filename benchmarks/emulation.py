@@ -20,7 +20,7 @@ START = """
 # The add has a given output, since NumPy would otherwise spend most of its time on page faults.
 WORK = {
     "an add, against NumPy": ("np.add(a, b, out=out)", 8),
-    "a boolean mask, against NumPy": ("a[a > 0.5]", 20),
+    "a boolean mask, against NumPy": ("a[a > 0.5]", 5),
     "a Gaussian filter of sigma 2, against SciPy": ("ndimage.gaussian_filter(a, 2)", 5),
 }
 
@@ -70,6 +70,32 @@ def speed():
                 "speed",
             ).results
             row(f"emulator: {work}, {dtype}", ratio, target, beside=f"{ours * 1000:.0f} ms")
+
+
+def launches():
+    """Real tests launch many small kernels, so the cost of a launch matters most."""
+    tiny, rows = _run(
+        """
+    import pytest_devmem
+    def adds(a):
+        for _ in range(5000):
+            a + a
+    def copies(count):
+        batch, row = cp.zeros((300_000, 1024), "f4"), cp.ones(100, "f4")
+        for index in range(count):
+            batch[index, :100] = row
+    host, ours = np.ones(16, "f4"), cp.ones(16, "f4")
+    adds(ours), copies(1)
+    plain = min(seconds(adds, host) for _ in range(9))
+    with pytest_devmem.Devmem().measure():
+        tiny = min(seconds(adds, ours) for _ in range(9)) / plain
+        rows = statistics.median(seconds(copies, 8000) / seconds(copies, 2000) for _ in range(5))
+    print("RESULT", tiny, rows)
+        """,
+        "speed",
+    ).results
+    row("emulator: a tiny add, against NumPy", tiny, 25)
+    row("emulator: 8,000 row copies into an array over the limit, against 2,000", rows, 4.5)
 
 
 def compilation():

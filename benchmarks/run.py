@@ -27,7 +27,7 @@ BENCHMARKS = [
     *(reports.page, reports.real_page),
     *(features.dry_run, features.profiler, features.analysis),
     *(pytorch.torch_overhead, pytorch.torch_sizing, pytorch.torch_values),
-    *(emulation.speed, emulation.compilation, emulation.memory),
+    *(emulation.speed, emulation.launches, emulation.compilation, emulation.memory),
 ]
 
 if __name__ == "__main__":

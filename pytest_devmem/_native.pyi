@@ -1,7 +1,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from types import CodeType
-from typing import Any, NamedTuple, SupportsIndex, TypeVar, final
+from typing import Any, Literal, NamedTuple, SupportsIndex, TypeVar, final
 
 _Argument = TypeVar("_Argument")
 _Result = TypeVar("_Result")
@@ -480,6 +480,28 @@ def pack(intervals: list[tuple[int, int, int]], /) -> list[int]: ...
 
 # Emulated kernels. A launch returns why the kernel failed, or None.
 def kernel_services() -> list[tuple[str, int]]: ...
+
+@final
+class PlainLaunch:
+    def __init__(
+        self,
+        card: SharedCard,
+        function: int,
+        code: int,
+        shape: int,
+        data: int,
+        pointers: list[tuple[int, int]],
+        most_threads: int,
+        arena: tuple[int, int],
+        limit: int,
+        may_alias: bool,
+        /,
+    ) -> None: ...
+    # After the time limits come the grid, the block, the shared bytes, the stream and the table.
+    def launch(
+        self, block_seconds: float, launch_seconds: float, /, *arguments: int
+    ) -> str | Literal[False] | None: ...
+
 def launch_kernel(
     code: int,
     shape: int,

@@ -18,6 +18,7 @@ from pytest_devmem import _native
 from pytest_devmem.card import doubts
 from pytest_devmem.card.limits import Limits
 from pytest_devmem.card.memory import ByteRange, Memory
+from pytest_devmem.card.ranges import Ranges
 from pytest_devmem.card.reads import explaining_a_failure
 from pytest_devmem.measure import scope
 
@@ -38,13 +39,13 @@ class _Owner(NamedTuple):
 class _Unknown(NamedTuple):
     """The parts of a block that do not hold their real values."""
 
-    parts: list[range]
+    parts: Ranges  # changed in place, under the lock
     why: str = ""  # if it is not the limit
     placeholders: bool = False  # Each part holds made-up values that agree with each other.
     fill: Callable[[], object] | None = None  # writes the real values of its one part, on demand
 
 
-_NONE_UNKNOWN = _Unknown([], placeholders=True)
+_NONE_UNKNOWN = _Unknown(Ranges(), placeholders=True)
 
 
 class _Upload(NamedTuple):
@@ -89,8 +90,7 @@ class Values:
     def _unknown_in(self, span: ByteRange) -> _Unknown:
         owner = self._owner(span.address) if self._unknown else None
         found = self._unknown.get(owner, _NONE_UNKNOWN) if owner else _NONE_UNKNOWN
-        meets = any(part.start < span.end and span.address < part.stop for part in found.parts)
-        return found if meets else _NONE_UNKNOWN
+        return found if found.parts.meets(span) else _NONE_UNKNOWN
 
     def block(self, address: int) -> ByteRange:
         """The block that holds a device address. It is empty if there is none."""
@@ -115,9 +115,8 @@ class Values:
         if (found := self._unknown_in(span)).fill is None:
             return found
         with self._lock:
-            if fill := self._unknown_in(span).fill:
-                whole = ByteRange(found.parts[0].start, len(found.parts[0]))
-                self.forget(whole)  # It stays so if the fill fails.
+            if fill := (found := self._unknown_in(span)).fill:
+                self.forget(found.parts.extent)  # It stays so if the fill fails.
                 fill()
         return self._unknown_in(span)
 
@@ -140,7 +139,7 @@ class Values:
             and all(map(self.readable, reads))
         )
         for span in writes if allowed and self._unknown else ():
-            if _without(self._unknown_in(span).parts, span):
+            if not self._unknown_in(span).parts.lies_within(span):
                 self._filled(span)  # It would be too late after a write to a part of it.
         return allowed
 
@@ -178,8 +177,9 @@ class Values:
         if self._unknown and (owner := self._owner(span.address)) in self._unknown:
             with self._lock:
                 before = self._unknown.pop(owner, _NONE_UNKNOWN)
-                if rest := _without(before.parts, span):
-                    self._unknown[owner] = before._replace(parts=rest, fill=None)
+                before.parts.remove(span)
+                if before.parts:
+                    self._unknown[owner] = before._replace(fill=None)
 
     def forget(self, span: ByteRange, why: str = "", *, placeholders: bool = False) -> None:
         """The span would have been written by work that was left out.
@@ -194,9 +194,10 @@ class Values:
             self.memory.abandon(entry)  # the host can read it with no call that could be stopped
         elif owner := self._owner(span.address):
             with self._lock:
-                before = self._unknown.get(owner, _NONE_UNKNOWN)
-                agree = placeholders and (before.placeholders or not _without(before.parts, span))
-                self._unknown[owner] = _Unknown(_with(before.parts, span), why, agree)
+                before = self._unknown.get(owner) or _Unknown(Ranges(), placeholders=True)
+                agree = placeholders and (before.placeholders or before.parts.lies_within(span))
+                before.parts.add(span)
+                self._unknown[owner] = _Unknown(before.parts, why, agree)
                 if len(self._unknown) > self._next_sweep:
                     self._sweep()
 
@@ -209,9 +210,9 @@ class Values:
         """
         with self._lock:
             owner = self._owner(span.address)
-            if not owner or _without(self._unknown.get(owner, _NONE_UNKNOWN).parts, span):
+            if not owner or not self._unknown.get(owner, _NONE_UNKNOWN).parts.lies_within(span):
                 return False
-            self._unknown[owner] = _Unknown(_with([], span), fill=fill)
+            self._unknown[owner] = _Unknown(Ranges(span), fill=fill)
             return True
 
     def lend(self, address: int) -> None:
@@ -229,8 +230,8 @@ class Values:
             self.forget(ByteRange(start, size), why)
         for entry in self.memory.allocations():
             if entry.kind in ("device", "async"):
-                whole = range(entry.start, entry.start + entry.size)
-                self._unknown[_Owner(None, entry.start, entry.size)] = _Unknown([whole], why)
+                whole = Ranges(ByteRange(entry.start, entry.size))
+                self._unknown[_Owner(None, entry.start, entry.size)] = _Unknown(whole, why)
 
     def _sweep(self) -> None:
         """Drops the marks of blocks and allocations that are gone."""
@@ -319,20 +320,3 @@ class Values:
     def host_may_be_made_up(self) -> bool:
         """Whether the host's bytes may stem from a read that got zeros or a guess."""
         return bool(scope.current().doubt) or self._guessed_here()
-
-
-def _with(parts: list[range], span: ByteRange) -> list[range]:
-    """Joins the ranges that touch, so that a loop over an array's rows leaves only one."""
-    start, stop, apart = span.address, span.end, []
-    for part in parts:
-        if part.stop < span.address or span.end < part.start:
-            apart.append(part)
-        else:
-            start, stop = min(start, part.start), max(stop, part.stop)
-    return [*apart, range(start, stop)]
-
-
-def _without(parts: list[range], span: ByteRange) -> list[range]:
-    before = (range(part.start, min(part.stop, span.address)) for part in parts)
-    after = (range(max(part.start, span.end), part.stop) for part in parts)
-    return [part for part in (*before, *after) if part]

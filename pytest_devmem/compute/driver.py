@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +12,7 @@ from pytest_devmem.card.cupy.kernels import Attribute, Driver, Request, driver_e
 from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.compute.builder import Builder, Source
+from pytest_devmem.compute.kernels import module as kernels
 from pytest_devmem.compute.launches import Launch, Launcher
 from pytest_devmem.compute.memory import MappedMemory
 from pytest_devmem.compute.modules import CardModule
@@ -37,6 +37,8 @@ class EmulatedDriver(Driver):
         self._builder, self._launcher = builder, Launcher(card.values, memory)
         self._modules: dict[int, CardModule | Source] = {}
         self._kernels: dict[int, KernelInfo] = {}  # by function, once its module is compiled
+        self._plain: dict[int, _native.PlainLaunch | None] = {}  # by function, once it has run
+        self._values = card.values
 
     def build(
         self, module: Any, source: str, names: list[str], options: dict[str, Any]
@@ -106,6 +108,8 @@ class EmulatedDriver(Driver):
     def unload(self, module: int) -> None:
         super().unload(module)
         self._modules.pop(module, None)
+        for function in [each for each in self._plain if self.functions[each][0] == module]:
+            del self._plain[function]  # Its code goes with the module.
 
     def _module(self, handle: int) -> CardModule:
         __tracebackhide__ = True
@@ -179,17 +183,45 @@ class EmulatedDriver(Driver):
             Attribute.local_size_bytes.value: kernel.local_size,
         }.get(attribute)
 
+    def _launch(self, cooperative: bool, f: int, *arguments: int) -> None:
+        """Most launches are small, with known values, and one native call checks and runs those."""
+        __tracebackhide__ = True
+        plain = self._plain.get(f)
+        if plain and not cooperative and self._values.is_unrestricted():
+            try:
+                with kernels.running:
+                    outcome = plain.launch(*kernels.DEFAULT_LIMITS, *arguments[:9])
+                if outcome is None:
+                    return
+                if outcome is not False:
+                    raise kernels.kernel_error(self._kernels[f].name, outcome)
+            except BaseException:
+                self._launcher.spoil(self._read(f, Request.of(cooperative, arguments)))
+                raise
+        super()._launch(cooperative, f, *arguments)
+
     def work(self, function: int, request: Request) -> Callable[[], None]:
         __tracebackhide__ = True
         if self._is_dry(function):
             return super().work(function, request)
+        launch = self._read(function, request)
+
+        def run() -> None:
+            __tracebackhide__ = True
+            is_loaded = self._modules.get(self.functions[function][0]) is launch.module
+            if self._launcher.run(launch) and is_loaded and function not in self._plain:
+                self._plain[function] = self._launcher.plain(launch, function)
+
+        return run
+
+    def _read(self, function: int, request: Request) -> Launch:
+        __tracebackhide__ = True
         module, kernel = self._module(self.functions[function][0]), self._kernel(function)
         # Only what `build` made has had its arguments counted, so another table may be short.
         read = ctypes.string_at if module.source else _read_unchecked_argument
         sizes = kernel.param_sizes
         places = memoryview(read(request.table, _WORD * len(sizes))).cast("Q") if sizes else ()
-        launch = Launch(module, kernel, request, list(map(read, places, sizes)))
-        return functools.partial(self._launcher.run, launch)
+        return Launch(module, kernel, request, list(map(read, places, sizes)))
 
 
 def _read_unchecked_argument(address: int, size: int) -> bytes:

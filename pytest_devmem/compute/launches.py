@@ -12,6 +12,7 @@ from pytest_devmem.card.cupy.kernels import Request
 from pytest_devmem.card.doubts import not_simulated
 from pytest_devmem.card.memory import ByteRange
 from pytest_devmem.card.values import Values
+from pytest_devmem.compute import scans
 from pytest_devmem.compute.memory import MappedMemory
 from pytest_devmem.compute.modules import CardModule
 from pytest_devmem.compute.ptx.interface import KernelInfo
@@ -42,8 +43,8 @@ class Launcher:
     def __init__(self, values: Values, memory: MappedMemory) -> None:
         self._values, self._memory = values, memory
 
-    def run(self, launch: Launch) -> None:
-        """Raises KernelError if the kernel faults or never ends."""
+    def run(self, launch: Launch) -> bool:
+        """False if it is left out. Raises KernelError if the kernel faults or never ends."""
         __tracebackhide__ = True
         # Whole allocations are quicker to find than blocks, and mostly they settle it.
         footprint = self._footprint(launch, self._allocation)
@@ -57,24 +58,48 @@ class Launcher:
             footprint = self._blocks(launch)
             if not self._allows(launch, footprint):
                 self._forget(launch, footprint)
-                return
+                return False
         grid, block, shared_bytes, _, cooperative = launch.request
         if cooperative and math.prod(grid) > 1:
             raise not_simulated("a cooperative launch of several blocks")
         try:
-            kernel = launch.module.kernel(launch.kernel.name, aliased=self._is_aliased(launch))
-            kernel.launch(grid, block, shared_bytes, launch.arguments)
+            name, source, arguments = launch.kernel.name, launch.module.source, launch.arguments
+            if not (source and scans.compute(name, source.text, grid[0], block[0], arguments)):
+                kernel = launch.module.kernel(name, aliased=self._is_aliased(launch))
+                kernel.launch(grid, block, shared_bytes, launch.arguments)
         except BaseException:
-            for span in self._blocks(launch).writes:
-                self._values.forget(span)
+            self.spoil(launch)
             raise
         self._values.note_written(footprint.writes)
+        return True
+
+    def spoil(self, launch: Launch) -> None:
+        """The kernel did not run to its end, so all that it may have written is unknown."""
+        for span in self._blocks(launch).writes:
+            self._values.forget(span)
+
+    def plain(self, launch: Launch, function: int) -> _native.PlainLaunch | None:
+        """The quick way to launch this kernel again, if its arguments show all that it touches."""
+        module, kernel, memory = launch.module, launch.kernel, self._memory
+        is_indirect = kernel.loads_anywhere or kernel.stores_anywhere
+        is_large = module.variables.size > self._values.limits.array
+        if is_indirect or is_large or module.source is None or kernel.name in scans.KERNELS:
+            return None
+        return _native.PlainLaunch(
+            memory.shared,
+            function,
+            *module.kernel(kernel.name, aliased=False).addresses,
+            [*{*kernel.loads_through, *kernel.stores_through}],
+            kernel.max_threads,
+            (memory.arena.start, memory.for_torch.start),
+            self._values.limits.array,
+            _may_alias(kernel),
+        )
 
     def _is_aliased(self, launch: Launch) -> bool:
         """Whether the kernel writes through one argument to a block that another one points to."""
         kernel = launch.kernel
-        # CuPy's own kernels are right in any order of threads, and often work in place.
-        if kernel.name.startswith(("cupy_", "cupyx_")):
+        if _may_alias(kernel):
             return False
         blocks = {
             (index, offset): self._values.block(_word(launch.arguments[index], offset))
@@ -157,6 +182,11 @@ class Launcher:
             if not blocks or address >= blocks[-1].end:
                 blocks.append(self._values.block(address))
         return [block for block in blocks if block.size]
+
+
+def _may_alias(kernel: KernelInfo) -> bool:
+    """CuPy's own kernels are right in any order of threads, and often work in place."""
+    return kernel.name.startswith(("cupy_", "cupyx_"))
 
 
 def _word(argument: bytes, offset: int) -> int:

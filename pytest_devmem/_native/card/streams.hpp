@@ -35,6 +35,7 @@ class Streams {
   int begin_capture(uint64_t stream, int mode);
   // The status, and the graph's handle if the capture has ended, whether well or not.
   std::pair<int, uint64_t> end_capture(uint64_t stream);
+  bool any_capture() const { return capturing_; }
   uint64_t graph_of(uint64_t stream);  // 0 unless the stream is being captured
   // The status of asking, which invalidates nothing, and the stream's cudaStreamCaptureStatus.
   std::pair<int, int> capture_status(uint64_t stream);

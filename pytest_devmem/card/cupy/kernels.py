@@ -102,6 +102,12 @@ class Request(NamedTuple):
     table: int
     cooperative: bool
 
+    @classmethod
+    def of(cls, cooperative: bool, arguments: tuple[int, ...]) -> "Request":
+        """From what cuLaunchKernel is given after the kernel."""
+        grid_x, grid_y, grid_z, x, y, z, shared_bytes, _, table = arguments[:9]
+        return cls((grid_x, grid_y, grid_z), (x, y, z), shared_bytes, table, cooperative)
+
 
 class Driver:
     """Compiles nothing, and knows of each kernel only what its source says.
@@ -243,13 +249,11 @@ class Driver:
 
     def _launch(self, cooperative: bool, f: int, *arguments: int) -> None:
         __tracebackhide__ = True
-        grid_x, grid_y, grid_z, x, y, z, shared_bytes, stream, table = arguments[:9]
-        grid, block = (grid_x, grid_y, grid_z), (x, y, z)
-        if why := self.card.shared.launch_problem(f, grid, block, shared_bytes, *self.demands(f)):
+        request = Request.of(cooperative, arguments)
+        if why := self.card.shared.launch_problem(f, *request[:3], *self.demands(f)):
             name = self.functions[f][1]
             raise driver_error("INVALID_VALUE", f"the kernel {name} cannot be launched: {why}")
-        work = self.work(f, Request(grid, block, shared_bytes, table, cooperative))
-        if status := self.card.queue(stream, work):
+        if status := self.card.queue(arguments[7], self.work(f, request)):
             name = next(name for name, number in ERRORS.items() if number == status)
             raise driver_error(name, "a capture does not allow a launch on this stream")
 

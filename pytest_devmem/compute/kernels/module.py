@@ -23,10 +23,11 @@ Dim3: TypeAlias = tuple[int, int, int]
 TIME_LIMIT_VARIABLE = "PYTEST_DEVMEM_KERNEL_SECONDS"
 # An endless loop shows within one block, so a block gets far less CPU time than a whole launch.
 _BLOCK_SECONDS, _BLOCKS_IN_LAUNCH_LIMIT = 20.0, 30
+DEFAULT_LIMITS = _BLOCK_SECONDS, _BLOCK_SECONDS * _BLOCKS_IN_LAUNCH_LIMIT
 
 _library_numbers = itertools.count()
 # Atomics are plain loads and stores, so only one kernel may run at a time.
-_running = threading.RLock()
+running = threading.RLock()
 
 
 class KernelError(RuntimeError):
@@ -35,8 +36,8 @@ class KernelError(RuntimeError):
 
 def _forget_other_threads() -> None:
     """The child of a fork has only one thread, so no other one's kernel is running in it."""
-    global _running
-    _running = threading.RLock()
+    global running
+    running = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)
@@ -113,6 +114,11 @@ class Kernel:
         self.info = info
         self._module, self._code, self._shape = module, code, shape
 
+    @property
+    def addresses(self) -> tuple[int, int, int]:
+        """Those of its code, of the description of its parameters, and of its module's data."""
+        return self._code, self._shape, self._module.data_address
+
     def launch(
         self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: Sequence[bytes]
     ) -> None:
@@ -132,11 +138,9 @@ class Kernel:
         """
         __tracebackhide__ = True
         seconds = _block_seconds()
-        with _running:
+        with running:
             failure = _native.launch_kernel(
-                self._code,
-                self._shape,
-                self._module.data_address,
+                *self.addresses,
                 grid,
                 block,
                 shared_bytes,
@@ -145,8 +149,13 @@ class Kernel:
                 seconds * _BLOCKS_IN_LAUNCH_LIMIT,
             )
         if failure is not None:
-            hint = f". {TIME_LIMIT_VARIABLE} sets the limit" if "time limit" in failure else ""
-            raise KernelError(f"the kernel {self.info.name} failed {failure}{hint}")
+            raise kernel_error(self.info.name, failure)
+
+
+def kernel_error(name: str, failure: str) -> KernelError:
+    """From the native launcher's account of what went wrong."""
+    hint = f". {TIME_LIMIT_VARIABLE} sets the limit" if "time limit" in failure else ""
+    return KernelError(f"the kernel {name} failed {failure}{hint}")
 
 
 def _block_seconds() -> float:

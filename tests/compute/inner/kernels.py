@@ -228,3 +228,25 @@ def test_dynamic_shared_memory_that_was_not_asked_for(asked, threads):
     body = "extern __shared__ int s[]; s[threadIdx.x] = 1; __syncthreads(); *out = s[0];"
     with pytest.raises(RuntimeError, match="shared memory"):
         one_function("int* out", body)((1,), (threads,), (cp.empty(1, "i4"),), shared_mem=asked)
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "i4", "u4", "i8", "u8"])
+@pytest.mark.parametrize("size", [511, 32 * 512, 100_001])
+def test_prefix_sums_of_few_and_of_many_integers(dtype, size):
+    host = np.random.default_rng(0).integers(-(2**62), 2**62, 2 * size).astype(dtype)[::-2]
+    x = cp.asarray(host[::-1].repeat(2))[::-2]
+    np.testing.assert_array_equal(cp.cumsum(x).get(), np.cumsum(host))
+    np.testing.assert_array_equal(cp.cumprod(x | True).get(), np.cumprod(host | True))
+    np.testing.assert_array_equal(x[x > 0].get(), host[host > 0])
+
+
+def test_a_later_launch_is_checked_as_the_first_was():
+    source = 'extern "C" __global__ void put(int* x, long long at) { x[at] = 1; }'
+    put, x = cp.RawKernel(source, "put"), cp.zeros(2, "i4")
+    for at in range(2):
+        put((1,), (1,), (x, np.int64(at)))
+    assert x.tolist() == [1, 1]
+    with pytest.raises(CUDADriverError, match="cannot be launched"):
+        put((1,), (2048,), (x, np.int64(0)))
+    with pytest.raises(KernelError, match=r"put failed .* illegal address"):
+        put((1,), (1,), (x, np.int64(2**39)))

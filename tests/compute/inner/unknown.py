@@ -144,3 +144,11 @@ def test_skipped_the_host_reads_unknown_managed_memory():  # says: the host used
 
 def test_failed_a_wrong_value():  # says: [2.0] == [3]
     assert (cp.ones(1) + 1).tolist() == [3]
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_skipped_a_kernel_that_has_run_on_small_arrays(broadcast):  # says: were not computed
+    small = cp.ones(4, "f4")
+    assert [float((small + small)[0]) for _ in range(2)] == [2, 2]
+    large = cp.broadcast_to(small[:1], 2**26) if broadcast else cp.empty(2**26, "f4")
+    float((large + large)[0])

@@ -10,19 +10,28 @@ import zlib
 from pathlib import Path
 from typing import Any, final
 
-from pytest_devmem.files import MAX_BYTES, read_json
+from pytest_devmem.files import read_json
 
 VERSION = 2  # of the report's format
 _LISTS = ("arrays", "frames", "ops", "stacks")
-KEYS = (*_LISTS, "source", "timeline")
+KEYS = (*_LISTS, "source", "curve", "timeline")
 # These hold nothing to share, and a user may have named one of their keys "source".
-_KEPT_WHOLE = ("modules", "composition", "no_advice", "outside", "peaks", "spans", "curve")
-_MOST_TIMELINE_BYTES = MAX_BYTES >> 9
+_KEPT_WHOLE = ("modules", "composition", "no_advice", "outside", "peaks", "spans")
+_MOST_CHART_BYTES = 1 << 20
 
 
 def compact(value: object) -> str:
     """JSON with no spaces."""
     return json.dumps(value, separators=(",", ":"))
+
+
+def _deflated(value: object) -> str:
+    """As plain text, the charts' columns would be half of a report."""
+    return base64.b64encode(zlib.compress(compact(value).encode())).decode()
+
+
+def _inflated(text: str) -> Any:
+    return json.loads(zlib.decompressobj().decompress(base64.b64decode(text), _MOST_CHART_BYTES))
 
 
 @final
@@ -45,6 +54,8 @@ class Packer:
             return [self._index(key, self.pack(each)) for each in item]
         if key == "timeline":
             return self._index(key, self._timeline(item))
+        if key == "curve":
+            return self._index(key, _deflated(item))
         if key == "source":
             return self._index(key, item)
         return item if key in _KEPT_WHOLE else self.pack(item)
@@ -53,11 +64,10 @@ class Packer:
         return self.tables[key].setdefault(compact(item), len(self.tables[key]))
 
     def _timeline(self, timeline: dict[str, Any]) -> str:
-        """Its columns would be half of the report as plain text, and only the page reads them."""
         frames, ops = zip(*timeline["origins"], strict=True)
         origins = zip(self._field("frames", frames), ops, strict=True)
         packed = {"lines": self._field("frames", timeline["lines"]), "origins": [*origins]}
-        return base64.b64encode(zlib.compress(compact(timeline | packed).encode())).decode()
+        return _deflated(timeline | packed)
 
 
 @final
@@ -68,6 +78,7 @@ class Unpacker:
         self._tables: dict[str, list[Any]] = {"source": tables["source"]}
         for key in _LISTS:  # Each of these refers only to those before it.
             self._tables[key] = self.unpack(tables[key])
+        self._tables["curve"] = [*map(_inflated, tables["curve"])]
         self._tables["timeline"] = [*map(self._timeline, tables["timeline"])]
 
     def unpack(self, value: Any) -> Any:
@@ -86,8 +97,7 @@ class Unpacker:
         return item if key in _KEPT_WHOLE else self.unpack(item)
 
     def _timeline(self, text: str) -> dict[str, Any]:
-        data = zlib.decompressobj().decompress(base64.b64decode(text), _MOST_TIMELINE_BYTES)
-        timeline, frames = json.loads(data), self._tables["frames"]
+        timeline, frames = _inflated(text), self._tables["frames"]
         origins = [[frames[index], op] for index, op in timeline["origins"]]
         return {**timeline, "lines": self._field("frames", timeline["lines"]), "origins": origins}
 

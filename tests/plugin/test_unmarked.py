@@ -217,14 +217,14 @@ def test_results_that_wait_give_the_same_table(run):
     source = """
         KEPT = []
         @pytest.fixture
-        def late_failure():
+        def late_skip():
             yield
-            raise ValueError
+            pytest.skip()
         @pytest.mark.parametrize("n", range(120))
         def test_it(n):
             np.ones(n * 37 % 101 + 1) * 2
             KEPT.append(np.empty(n % 9))
-        def test_late(late_failure): np.empty(999)
+        def test_late(late_skip): np.empty(999)
     """
     at_once = run(source, "--devmem-report", "--devmem-save")
     for flags in (["--devmem-compare"], []):
@@ -232,6 +232,6 @@ def test_results_that_wait_give_the_same_table(run):
         lines = [table(each) for each in (at_once, waited)]
         end = lines[0].index("left most behind") + 6
         assert lines[0][:end] == lines[1][:end]
-        assert ("120 same" in waited.out) == bool(flags)
+        assert ("121 same" in waited.out) == bool(flags)
     grown = run(source.replace("* 2", "* np.ones((2, 1))"), "--devmem-compare", "--junitxml=")
-    assert "120 grew" in grown.out
+    assert "119 grew" in grown.out

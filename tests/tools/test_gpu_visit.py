@@ -35,7 +35,7 @@ def test_a_rehearsal_in_two_commands(tmp_path, capsys):
     # A changed figure shows that the second command keeps what the first recorded.
     path = out / "rehearsal-figures.json"
     first = figures.read(path)
-    assert first.workloads["runtime.memGetInfo()"].value == [81559 << 20] * 2
+    assert first.workloads["runtime.memGetInfo()"].value == [(81091 - 830) << 20, 81091 << 20]
     first.workloads["runtime.memGetInfo()"] = figures.Outcome(value="kept")
     figures.write(path, first)
     status, said = visit(out, *CUPY_PARTS, "--sample=2", *options)

@@ -11,6 +11,7 @@ from pytest_devmem._native import Role
 from pytest_devmem.backends.torch import builds
 from pytest_devmem.measure import modules, op_hooks, runtime, scope
 from pytest_devmem.measure.backend import Backend
+from pytest_devmem.measure.registry import gpus_ever_used
 from pytest_devmem.measure.sites import add_source, package_folder
 from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
@@ -118,5 +119,5 @@ class TorchBackend(Backend):
         cuda = self._torch.cuda
         if not self._cuda or runtime.current().simulated or not cuda.is_initialized():
             return {}
-        in_use = (n for n in range(cuda.device_count()) if self.reserved(NAMES[n + 1]))
+        in_use = (n for n in gpus_ever_used() if n < cuda.device_count())
         return {NAMES[n + 1]: cuda.mem_get_info(n)[0] for n in in_use}

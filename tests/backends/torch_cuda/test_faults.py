@@ -39,7 +39,7 @@ def test_a_fault_changes_no_tests_end(run, pytester):
 
         def test_passed_memory_outside_the_allocator():
             torch.ones(9, device="cuda")
-            card["free"] -= 6 * MiB
+            card["free"] -= 6 * MiB + torch.cuda.memory_reserved()
 
         def test_failed_with_its_own_message():  # says: its own message
             card["status"] = 700

@@ -1,5 +1,7 @@
 """Searches in which a workspace leaves the largest size in doubt."""
 
+import math
+
 import cupy as cp
 import pytest
 
@@ -36,3 +38,9 @@ def test_skipped_a_read_leaves_no_likely_answer(devmem):  # says: values were re
     with pytest.raises(Undecided) as caught:
         devmem.largest_fit(lambda n: float(cp.ones(n).sum()), within=MiB)
     assert caught.value.likely is None
+
+
+def test_passed_with_no_workspace_it_is_certain(devmem):
+    """Each of the two arrays is rounded up to 512 B, and the context may take 1 GiB."""
+    found = devmem.largest_fit(lambda n: cp.ones((n, n), "f4") * 2, within="40 GiB", high=10**6)
+    assert found == math.isqrt(39 * 2**30 // 8)

@@ -16,8 +16,9 @@ def test_the_shared_card(run_inner, mode):
     result = run_inner("card", *CARDS, mode=mode)
     result.assert_named_outcomes()
     assert "were read at test_it.py:" in result.messages["test_skipped_at_a_read[backward]"]
-    assert result.messages["test_skipped_at_a_read[item]"].endswith(
-        "--devmem-emulate computes them"
+    assert (
+        "compute the values with --devmem-emulate"
+        in result.messages["test_skipped_at_a_read[item]"]
     )
 
 

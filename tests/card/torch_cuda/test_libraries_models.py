@@ -74,7 +74,7 @@ def test_a_recognisable_size_keeps_its_bounds(low, above_low, above_estimate):
     high = estimate + above_estimate
     bounded = models.recognisable(models.Workspace(estimate, low, high, "plan"))
     unbounded = models.recognisable(models.Workspace(estimate, low, None, "plan"))
-    assert (bounded.estimate % 4, unbounded.estimate % 4) == (3, 1)
+    assert (bounded.estimate % 4, unbounded.estimate % 4) == (3 if above_estimate else 1, 1)
     assert (bounded.low, unbounded.low, unbounded.high) == (low, low, None)
     assert estimate < bounded.estimate <= min(bounded.high, estimate + 18 * 1024)
     assert bounded.high >= high

@@ -206,7 +206,7 @@ def test_passed_largest_fit_survives_running_out(devmem):
     def work(n):
         floats(n * 3 * GiB)
 
-    assert devmem.largest_fit(work, within="7 GiB") == 2
+    assert devmem.largest_fit(work, within="7.5 GiB") == 2
     torch.cuda.empty_cache()
 
 

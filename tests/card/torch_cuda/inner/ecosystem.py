@@ -50,7 +50,7 @@ def test_passed_a_training_step(devmem):
 
 
 @pytest.mark.max_peak("2 GiB")
-def test_skipped_checkpointing_asks_about_positions():  # says: --devmem-emulate computes them
+def test_skipped_checkpointing_asks_about_positions():  # says: the values with --devmem-emulate
     model = llama()
     model.gradient_checkpointing_enable()
     train(model)

@@ -5,8 +5,6 @@ import gc
 import pytest
 import torch
 
-from pytest_devmem import Undecided
-
 MiB = 2**20
 
 
@@ -47,7 +45,7 @@ def test_skipped_a_cached_plan_is_named(devmem):  # says: the workspace of cuFFT
 
 @pytest.mark.parametrize("query", ["cuda.mem_get_info", "accelerator.get_memory_info"])
 @pytest.mark.max_peak("1 GiB")
-def test_skipped_sized_by_the_free_memory(query):  # says: the free memory read at
+def test_passed_a_card_given_by_its_usable_memory_has_no_context_to_doubt(query):
     package, name = query.split(".")
     torch.cuda.init()
     free, _ = getattr(getattr(torch, package), name)()
@@ -61,13 +59,11 @@ def test_passed_a_message_that_tells_the_free_memory():
     torch.empty(MiB, dtype=torch.uint8, device="cuda")
 
 
-def test_passed_a_convolution_has_a_likely_fit(devmem):
+def test_passed_a_convolution_leaves_no_fit_in_doubt(devmem):
     def work(n):
         ones = torch.empty(1, 1, 8, 8, device="cuda")
         torch.nn.functional.conv2d(ones, ones)
         del ones
         torch.empty(n * 64 * MiB, dtype=torch.uint8, device="cuda")
 
-    with pytest.raises(Undecided, match="the workspace of cuDNN") as caught:
-        devmem.largest_fit(work, within="512 MiB")
-    assert caught.value.likely == 8
+    assert devmem.largest_fit(work, within="520 MiB") == 8

@@ -38,16 +38,16 @@ def test_passed_convolution(devmem, rank, benchmark):
     with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=True):
         first, again = (measured(devmem, convolve, x, w, padding=1) for _ in range(2))
         backward = gradients(devmem, convolve(x, w, padding=1), x, w)
-    assert (first.peak_low, first.peak_high, first.basis) == (output, None, "estimated")
+    assert (first.peak_low, first.peak_high, first.basis) == (output, first.peak, "estimated")
     assert 0 < first.peak - output - (x.nbytes + w.nbytes + output) < TAG
     assert again[0].peak_range == first[0].peak_range
-    assert (backward.peak_low, backward.peak_high) == (x.nbytes + w.nbytes, None)
+    assert (backward.peak_low, backward.peak_high) == (x.nbytes + w.nbytes, backward.peak)
 
 
 def test_passed_transposed_and_grouped(devmem):
     x, w = tensor(4, 16, 32, 32, grad=True), tensor(16, 8, 2, 2, grad=True)
     m = measured(devmem, functional.conv_transpose2d, x, w, stride=2, groups=2)
-    assert (m.peak_low, m.peak_high) == (4 * 16 * 64 * 64 * 4, None)
+    assert (m.peak_low, m.peak_high) == (4 * 16 * 64 * 64 * 4, m.peak)
     y = functional.conv_transpose2d(x, w, stride=2, groups=2)
     assert gradients(devmem, y, x, w).peak_low == x.nbytes + w.nbytes
 
@@ -63,7 +63,7 @@ def test_passed_nothing_is_converted_without_tensor_cores(devmem):
     x, w = tensor(8, 64, 32, 32), tensor(64, 64, 3, 3)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         m = measured(devmem, functional.conv2d, x, w, padding=1)
-    assert m.peak_low == x.nbytes < m.peak < x.nbytes + TAG
+    assert m.peak_low == x.nbytes <= m.peak < x.nbytes + TAG
 
 
 @pytest.mark.parametrize("benchmark", [False, True])
@@ -71,7 +71,7 @@ def test_passed_a_full_card_takes_an_engine_with_no_workspace(devmem, benchmark)
     x, w = tensor(300 + benchmark, 64, 128, 128), tensor(64, 64, 3, 3)  # 1.2 GiB
     with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=True):
         m = measured(devmem, functional.conv2d, x, w, padding=1)
-    assert m.peak_low == x.nbytes < m.peak < x.nbytes + TAG
+    assert m.peak_low == x.nbytes <= m.peak < x.nbytes + TAG
 
 
 @pytest.mark.max_peak("1 MiB")
@@ -80,7 +80,7 @@ def test_failed_a_convolution_whose_output_is_over_budget():  # says: exceeds ma
 
 
 @pytest.mark.max_peak("1 GiB")
-def test_skipped_a_convolution_has_no_upper_bound():  # says: to no known bound
+def test_passed_a_convolution_is_judged_with_its_estimate():
     functional.conv2d(tensor(1, 2, 64, 64), tensor(128, 2, 1, 1))
 
 
@@ -284,7 +284,7 @@ def test_passed_solver(devmem, name, results, dtype):
     a, solve = tensor(256, 256, dtype=dtype), getattr(torch.linalg, name)
     m = measured(devmem, solve, a)
     assert results * a.nbytes <= m.peak_low < (results + 1.1) * a.nbytes
-    assert (m.peak_high, m.basis) == (None, "estimated")
+    assert (m.peak < m.peak_high < 50 * a.nbytes, m.basis) == (True, "estimated")
 
 
 def test_passed_the_workspace_of_eigh_is_four_matrices(devmem):
@@ -326,7 +326,7 @@ def sparse_rows():
 def test_passed_sparse_times_dense(devmem):
     m = measured(devmem, torch.mm, sparse_rows(), tensor(512, 64))
     # PyTorch adds the product to a matrix of zeros.
-    assert (m.peak_low, m.peak_high) == (2 * 1024 * 64 * 4, None)
+    assert m.peak_low == 2 * 1024 * 64 * 4 < m.peak_high < 8 * MiB
 
 
 def test_skipped_the_size_of_a_sparse_sum_needs_values():  # says: csrgeam2

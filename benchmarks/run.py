@@ -1,4 +1,4 @@
-"""Prints the table of docs/benchmarks.md. Name benchmarks to run only those."""
+"""Prints the rows of docs/evidence.md. Name benchmarks to run only those."""
 
 import shutil
 import sys

@@ -12,7 +12,12 @@ from pytest_devmem.plugin.options import OPTIONS
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
-PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    README,
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 NEEDS_EMULATOR = pytest.mark.skipif(not can_emulate(), reason="needs the extra `emulate`")
 
 
@@ -41,7 +46,7 @@ def test_the_code_runs(run, pytester, page):
     ("page", "name", "flags"),
     [
         pytest.param("README.md", "test_norm", ["--devmem-emulate"], marks=NEEDS_EMULATOR),
-        ("docs/advice.md", "test_whiten", ["--devmem-advise"]),
+        ("docs/reports.md", "test_whiten", ["--devmem-advise"]),
     ],
 )
 def test_the_output_is_as_shown(run, pytester, page, name, flags):

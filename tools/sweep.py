@@ -1,6 +1,6 @@
 """Calls every public function of CuPy in a dry run, and says how far each is known.
 
-python tools/sweep.py            prints the page docs/coverage.md
+python tools/sweep.py            lists the functions of each class
 python tools/sweep.py --json     prints each function's class
 """
 
@@ -104,7 +104,7 @@ def page(found):
     bounded = counts["traced"] + counts["modelled"]
     yield "# What the dry run covers\n"
     yield textwrap.fill(
-        f"`python tools/sweep.py` writes this page. On CuPy {sys.modules['cupy'].__version__}, "
+        f"On CuPy {sys.modules['cupy'].__version__}, "
         f"{bounded} of the {valid} functions with a valid call ({bounded / valid:.0%}) get a "
         "bounded peak. Each function is listed by the first generic call that it accepts, so other "
         "arguments can give another class: `where(c)` depends on values, and `where(c, a, b)` is "

@@ -383,6 +383,6 @@ def test_the_sweep_bounds_85_percent_and_matches_the_docs(cp):
     bounded, valid = map(int, page.replace("\n", " ").split(" functions with")[0].split()[-4::3])
     assert valid > 450
     assert bounded / valid >= 0.85
-    published = (ROOT / "docs" / "coverage.md").read_text()
-    if f"On CuPy {cp.__version__}," in published and np.__version__.startswith("2.4"):
-        assert page == published
+    published = (ROOT / "docs" / "evidence.md").read_text()
+    if cp.__version__ == "14.3.0" and np.__version__.startswith("2.4"):
+        assert f"on 14.3, {bounded} of {valid} get a bounded peak" in published

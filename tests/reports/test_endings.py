@@ -131,7 +131,7 @@ def test_an_upcast_has_not_moved(run):
 def test_frames_and_lines_are_stored_once(run):
     chain = "".join(f"def f{n + 1}(n): return f{n}(n)\n" for n in range(50))
     source = (
-        "def f0(n): return [np.ones(n) * 2 + 1 for _ in range(10)]  # the line\n"
+        "def f0(n): return [np.ones(n) * 2 + 1 for _ in range(5)]  # the line\n"
         f"{chain}@pytest.mark.parametrize('n', range(1, 101))\ndef test_it(n): f50(n)"
     )
     result = run(source, "--devmem-json=report.json")

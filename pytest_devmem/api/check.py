@@ -19,7 +19,8 @@ from pytest_devmem.measure import room
 from pytest_devmem.measure.explain.cycles import blame
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.measure.scope import Scope
-from pytest_devmem.measure.window import Detail, PlainFigures, Window
+from pytest_devmem.measure.usages import Detail
+from pytest_devmem.measure.window import PlainFigures, Window
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.devices import CPU, EACH_GPU, AbsentDevice
 from pytest_devmem.model.locations import Location

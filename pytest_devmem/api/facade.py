@@ -203,8 +203,9 @@ class Devmem:
         if within is None:
             self._policy.require(EACH_GPU)
         budget = room.of_the_run() if within is None else make_budget("fits", within)
-        self._policy.require(self._device(device), [budget] if budget.card else [])
-        trials = fitting.Trials(self._policy, fn, budget, self._device(device))
+        name = self._device(device)
+        self._policy.require(name, [budget] if budget.card else [])
+        trials = fitting.Trials(self._policy, fn, budget, name)
         return fitting.largest_fit(trials, parse_count(low), top)
 
     @contextlib.contextmanager

@@ -140,7 +140,7 @@ def _fallback(stored: Entry, now: Mapping[str, DeviceResult]) -> ChangeResult | 
     """Work that has left the GPU for the host is a regression at any size."""
     was_on_gpu = any(old.peak for device, old in stored.items() if device != CPU)
     is_on_gpu = any(usage.peak for device, usage in now.items() if device != CPU)
-    before, after = stored.get(CPU, Guard(0)).peak, now.get(CPU, NO_MEMORY).peak
+    before, after = stored.get(CPU, _NOTHING).peak, now.get(CPU, NO_MEMORY).peak
     if is_on_gpu or not was_on_gpu or after <= before:
         return None
     headline = (
@@ -168,14 +168,15 @@ def _parts(
     result: TestResult | CallFigures, stored: Entry
 ) -> Iterator[tuple[Part, str, Guard, DeviceResult]]:
     """The old and new figures of the test's fixtures and children, where both were measured."""
-    first, none = next(iter(stored.values())), Guard(0)
+    first = next(iter(stored.values()))
     if result.fixtures is not None and not first.plain:
         for device in dict.fromkeys([*stored, *result.fixtures]):
-            old = stored.get(device, none).fixtures or none
+            old = stored.get(device, _NOTHING).fixtures or _NOTHING
             yield "fixtures", device, old, result.fixtures.get(device, NO_MEMORY)
     for device in () if first.arrays_only else dict.fromkeys([*stored, *result.children]):
-        if (guard := stored.get(device, none).children) or device in result.children:
-            yield "child processes", device, guard or none, result.children.get(device, NO_MEMORY)
+        if (guard := stored.get(device, _NOTHING).children) or device in result.children:
+            usage = result.children.get(device, NO_MEMORY)
+            yield "child processes", device, guard or _NOTHING, usage
 
 
 def _explain(status: str, old: StopPlace | None, new: Stop | None) -> str | None:
@@ -217,7 +218,7 @@ def compare(
     devices = [*peaks, *(device for device in now if device not in stored)]
     if any(device != CPU for device in [*devices, *(result.fixtures or ())]):
         rules = rules._replace(host_slack=HOST_SLACK)
-    pairs = {d: (stored.get(d, Guard(0)), now.get(d, NO_MEMORY)) for d in devices}
+    pairs = {d: (stored.get(d, _NOTHING), now.get(d, NO_MEMORY)) for d in devices}
     by_device = {device: _change(device, *pair, extent, rules) for device, pair in pairs.items()}
     if fallback := _fallback(stored, now):
         by_device[CPU] = fallback
@@ -231,7 +232,7 @@ def compare(
     blame = {}
     for index, item in enumerate(changes):
         if item.status == "grew":
-            old, usage = pairs.get(item.subject) or (Guard(0), now[item.device])
+            old, usage = pairs.get(item.subject) or (_NOTHING, now[item.device])
             changes[index] = replace(
                 item,
                 sites=grown_sites(usage, old),
@@ -260,7 +261,5 @@ def cannot_fail(stored: Entry | None, peak: int, fixtures_peak: int, rules: Rule
         return False
     theirs, slack = old.fixtures or _NOTHING, rules.tolerance.slack
     is_plain = old.recorded and not theirs.thread_peaks
-    fixtures_hold = fixtures_peak <= theirs.peak or fixtures_peak <= theirs.peak + slack(
-        theirs.peak
-    )
-    return is_plain and fixtures_hold and (peak <= old.peak or peak <= old.peak + slack(old.peak))
+    fixtures_hold = fixtures_peak <= theirs.peak + slack(theirs.peak)
+    return is_plain and fixtures_hold and peak <= old.peak + slack(old.peak)

@@ -10,7 +10,7 @@ from pytest_devmem.card.simulated import SimulatedCard
 from pytest_devmem.judge import guesses
 from pytest_devmem.measure import own_calls
 from pytest_devmem.measure.explain import out_of_memory
-from pytest_devmem.measure.window import guess_of
+from pytest_devmem.measure.usages import guess_of
 
 _ROUNDING = 32 << 20  # A pool may ask the card for this much more than the request.
 

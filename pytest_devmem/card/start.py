@@ -15,10 +15,8 @@ from pytest_devmem.measure import runtime
 from pytest_devmem.measure.imports import installed_version, is_importable
 from pytest_devmem.measure.registry import registry
 from pytest_devmem.measure.runtime import Runtime, SimulatedCards
-from pytest_devmem.model.cards import DEFAULT_CARD, Card
+from pytest_devmem.model.cards import CARDS_IN_A_HOST, DEFAULT_CARD, Card
 from pytest_devmem.model.measurement import Figure
-
-_CARDS_IN_A_HOST = 8
 
 
 def can_simulate() -> bool:
@@ -38,7 +36,7 @@ def start_dry_run(
 
 def _as_rank_zero(world_size: int) -> dict[str, str]:
     """The variables that torchrun would set. No server listens on that port."""
-    local = min(world_size, _CARDS_IN_A_HOST)
+    local = min(world_size, CARDS_IN_A_HOST)
     sizes = {"WORLD": world_size, "ROLE_WORLD": world_size, "LOCAL_WORLD": local}
     sizes["GROUP_WORLD"] = -(-world_size // local)
     return {

@@ -32,8 +32,10 @@ def _write(chosen: argparse.Namespace) -> int:
 
 def _diff(chosen: argparse.Namespace) -> int:
     old, new = map(json_report.read_report, (chosen.old, chosen.new))
+    was_cut_short = False
     for path, report in ((chosen.old, old), (chosen.new, new)):
         if report.run and report.run.status not in (0, 1):
+            was_cut_short = True
             print(f"warning: {path} may lack tests. {one_line(report.run)}", file=sys.stderr)
     names = [report.environment.get("name", "") for report in (old, new)]
     if names[0] != names[1]:
@@ -43,5 +45,4 @@ def _diff(chosen: argparse.Namespace) -> int:
     statuses = {item.status for item in found}
     if "grew" in statuses:
         return 1
-    was_cut_short = any(report.run and report.run.status not in (0, 1) for report in (old, new))
     return 3 if "unmeasured" in statuses or was_cut_short else 0

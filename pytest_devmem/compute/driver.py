@@ -38,7 +38,6 @@ class EmulatedDriver(Driver):
         self._modules: dict[int, CardModule | Source] = {}
         self._kernels: dict[int, KernelInfo] = {}  # by function, once its module is compiled
         self._plain: dict[int, _native.PlainLaunch | None] = {}  # by function, once it has run
-        self._values = card.values
 
     def build(
         self, module: Any, source: str, names: list[str], options: dict[str, Any]
@@ -187,7 +186,7 @@ class EmulatedDriver(Driver):
         """Most launches are small, with known values, and one native call checks and runs those."""
         __tracebackhide__ = True
         plain = self._plain.get(f)
-        if plain and not cooperative and self._values.is_unrestricted():
+        if plain and not cooperative and self.card.values.is_unrestricted():
             try:
                 with kernels.running:
                     outcome = plain.launch(*kernels.DEFAULT_LIMITS, *arguments[:9])

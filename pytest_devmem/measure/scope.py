@@ -233,7 +233,7 @@ def blamed(site: int, test: TestCode | None = None) -> Location:
     That is by default the running one.
     """
     place = sites.location(site)
-    if place.function not in sites.CALLERS_OF_TESTS or not sites.calls_tests(place):
+    if not sites.calls_tests(place):
         return place
     test = test or current().test
     return test.place() if test else place

@@ -16,7 +16,7 @@ from pytest_devmem.measure.imports import source_paths
 from pytest_devmem.model.locations import ArrayType, Location
 
 CATEGORIES = tuple("kernel" if c.name == "none" else c.name for c in Category)  # by their number
-CALLERS_OF_TESTS = ("pytest_pyfunc_call", "_callTestMethod")  # in pytest and in unittest
+_CALLERS_OF_TESTS = ("pytest_pyfunc_call", "_callTestMethod")  # in pytest and in unittest
 
 _KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex", "E": "bfloat"}
 _UNSIZED = {"b": "bool", "O": "object", "M": "datetime64", "m": "timedelta64"}
@@ -103,7 +103,7 @@ def callers(chain: int) -> tuple[Location, ...]:
 
 def calls_tests(place: Location) -> bool:
     """True for the line of pytest or unittest that calls a test function."""
-    return place.function in CALLERS_OF_TESTS and (
+    return place.function in _CALLERS_OF_TESTS and (
         is_standard_library(place.file) or role_of(place.file) is Role.runner
     )
 

@@ -16,7 +16,6 @@ _MOST_OBJECTS = 5_000_000  # Python's own trigger, put off as far as a small mac
 _NOTABLE_GARBAGE = 1 << 20
 _LRU_CACHE = type(functools.lru_cache(len))
 _SHARED = (type, ModuleType, FunctionType)  # These lead to everything, and belong to no result.
-_LAST_FAILURE = {"last_type", "last_value", "last_traceback", "last_exc"}
 _SEARCHED = 10_000  # the most objects of one cache that are looked at
 
 
@@ -34,9 +33,8 @@ def hold_collector(window: _native.Window) -> Callable[[], None]:
 
 def forget_last_failure() -> bool:
     """Drops pytest's last exception, whose frames hold arrays. True if there was one."""
-    held = vars(sys).keys() & _LAST_FAILURE
-    errors = [vars(sys).pop(name) for name in held]
-    return errors.count(None) < len(errors)
+    held = [vars(sys).pop(f"last_{name}", None) for name in ("type", "value", "traceback", "exc")]
+    return any(each is not None for each in held)
 
 
 @final

@@ -1,43 +1,33 @@
-"""Windows: from the ledger's rows to a Measurement."""
+"""Windows: they open and stop, and then join every source's figures in a Measurement."""
 
 import dataclasses
-import enum
 import functools
 import gc
 import itertools
 import threading
-from collections.abc import Iterable
 from typing import NamedTuple, final
 
 from pytest_devmem import _native
-from pytest_devmem.measure import groups, modules, op_hooks, runtime, scope
+from pytest_devmem.measure import groups, op_hooks, runtime, scope
 from pytest_devmem.measure.backend import External
 from pytest_devmem.measure.explain.leaks import find_leaks
 from pytest_devmem.measure.registry import registry
-from pytest_devmem.measure.sites import location, op_name
+from pytest_devmem.measure.sites import op_name
+from pytest_devmem.measure.usages import Detail, RowReader
 from pytest_devmem.measure.watches import Watches, add_leak, combine
-from pytest_devmem.model.caveats import Extra, Unseen
-from pytest_devmem.model.composition import Composition, compose
+from pytest_devmem.model.caveats import Unseen
 from pytest_devmem.model.devices import CPU, EACH_GPU, NAMES
 from pytest_devmem.model.measurement import (
     IDLE,
-    Basis,
     Figure,
-    Guess,
     Leak,
     Measurement,
-    OpUsage,
     Span,
-    ThreadUsage,
-    Timeline,
     Usage,
     by_line,
 )
 
 _NO_OPS = (Unseen(CPU, op_hooks.OFF, "op"), Unseen(EACH_GPU, op_hooks.OFF, "op"))
-_OPTIONAL = _native.Purpose.convolution_workspace.value
-_NO_TIMELINE = Timeline()
-_IN_GRAPH = _native.Purpose.in_graph.value
 _with_curves: list[_native.Window] = []  # the open windows that keep a timeline
 
 
@@ -45,14 +35,6 @@ def gpus_used() -> tuple[str, ...]:
     """The GPUs that the current scope has allocated on, fixtures included."""
     mask = _native.touched()
     return tuple(NAMES[n] for n in range(1, mask.bit_length()) if mask >> n & 1) if mask > 1 else ()
-
-
-class Detail(enum.Enum):
-    """How much of a window is worked out. Its lines and ops cost far more than its figures."""
-
-    FIGURES = enum.auto()
-    OPS = enum.auto()
-    LINES = enum.auto()  # with all else
 
 
 class PlainFigures(NamedTuple):
@@ -104,7 +86,7 @@ class Window:
         if stacks:
             _follow_collections()
         # A backend's watch reports only once, so each sample needs a watch of its own.
-        self._watches = [Watches() for _ in range(samples + 1)] if samples else [Watches()]
+        self._watches = [Watches() for _ in range(samples + 1)]
         self._unseen: list[Unseen] = []  # by the samples' watches
         self._older_pools = registry.older_pools()
         curve_too = curve or (charted and self._outer is not None)
@@ -136,8 +118,7 @@ class Window:
             runtime.poll()
             self.native.stop()
             reports = self._watches.pop().stop()
-            if self._unseen:
-                reports += [unseen for unseen in self._unseen if unseen not in reports]
+            reports += [unseen for unseen in self._unseen if unseen not in reports]
             while self._watches:  # An exception has cut the samples short.
                 self._watches.pop().stop()
             self._raw = self._raw_figures(self.native.close(op_name), reports, found)
@@ -209,8 +190,9 @@ class Window:
         if not (rows or reports or default or leaks or simulated or used):
             return _nothing(self.label, registry.gpu_count(), _unseen_ops())
 
+        reader = RowReader(self.scope, self._older_threads, self._older_pools, stacks=self._stacks)
         ran_backward = any(op.name == "backward" for row in rows if row.purposes for op in row.ops)
-        usages = {NAMES[r.device]: self._usage(r, detail, ran_backward=ran_backward) for r in rows}
+        usages = {NAMES[r.device]: reader.usage(r, detail, ran_backward=ran_backward) for r in rows}
         unseen = [*_unseen_ops()]
         for item in reports:
             if isinstance(item, Unseen):
@@ -222,14 +204,14 @@ class Window:
             leaks = None if leaks is None else add_leak(leaks, item)
         judged = registry.expand(default) if default else _in_use(usages, used)
         for name in judged:
-            usages[name] = usages.get(name) or self._blank(name)
+            usages[name] = usages.get(name) or reader.blank(name)
         for name in [name for item in unseen if not item.only for name in _hidden(item)]:
             usage = usages.get(name, Usage(name))
             usages[name] = usage._replace(basis="unmeasured", peak_high=None)
         return Measurement(
             tuple(usages.values()),
             judged,
-            self._blank(NAMES[1]) if simulated else IDLE,
+            reader.blank(NAMES[1]) if simulated else IDLE,
             self.label,
             self.scope.doubt,
             tuple(self.scope.assumptions),
@@ -240,117 +222,6 @@ class Window:
             device_named=default is not None,
             context=Figure(*runtime.room().context) if simulated and runtime.room().bytes else None,
         )
-
-    def _basis(self, device: str, estimated: bool) -> Basis:
-        if estimated or self.scope.doubt:
-            return "estimated"
-        if device == CPU or not runtime.current().simulated:
-            return "measured"
-        return "emulated" if self.scope.computed.read else "traced"
-
-    def _blank(self, device: str) -> Usage:
-        steering = self._steering()
-        high = None if self.scope.doubt else _spread(steering)
-        return Usage(device, self._basis(device, bool(steering)), peak_high=high, guesses=steering)
-
-    def _steering(self) -> tuple[Guess, ...]:
-        """What the program has been told that a card might have answered otherwise."""
-        if read := self.scope.earlier_zeros:
-            return (Guess("zeros", "", read, Figure(0, 0, None)),)
-        if read := self.scope.computed.free_memory:
-            spread = Figure(0, 0, self.scope.computed.free_spread)
-            return (Guess("free memory", "mem_info", read, spread),)
-        return ()
-
-    def _certain(self, low: int) -> int:
-        """A doubt that was noticed late may have begun anywhere, so nothing is certain then."""
-        doubt = self.scope.doubt
-        return 0 if doubt and doubt.late else low
-
-    def _figure(self, amount: _native.Amount, slack: int | None) -> Figure:
-        high = None if self.scope.doubt or slack is None else amount.high + slack
-        return Figure(amount.bytes, self._certain(amount.low), high)
-
-    def _ops(self, row: _native.UsageRow) -> tuple[OpUsage, ...]:
-        ops = [(*op[:-2], self._figure(op.peak, row.slack), location(op.site)) for op in row.ops]
-        return tuple(map(OpUsage._make, ops))
-
-    def _threads(self, row: _native.UsageRow) -> tuple[ThreadUsage, ...]:
-        return groups.threads_of(row.at_peak, self._older_threads, stacks=self._stacks)
-
-    def _usage(self, row: _native.UsageRow, detail: Detail, *, ran_backward: bool) -> Usage:
-        guesses = [*map(guess_of, row.guesses)]
-        if steering := self._steering():
-            guesses += steering
-            row = _widened(row, None if self.scope.doubt else _spread(steering))
-        extras = _largest_of_each_kind(self.scope.computed.extras) if row.device else {}
-        guesses += extras.values()
-        if timed := extras.get("timed"):
-            row = _with_timing(row, timed.size)
-        outside = extras["communicators"].size.high if "communicators" in extras else 0
-        device, peak = NAMES[row.device], self._figure(row.peak, row.slack)
-        stacks, test = self._stacks, self.scope.test
-        if detail is not Detail.LINES:
-            ops = row.ops if detail is Detail.OPS else []
-            row = row._replace(at_peak=[], retained=[], timeline=None, ops=ops)
-        collected = [group for group in row.at_peak if group.collected]
-        return Usage(
-            device=device,
-            basis=self._basis(device, row.estimated or row.peak.high != row.peak.bytes),
-            peak=peak.value,
-            peak_low=peak.low,
-            peak_high=peak.high,
-            retained=row.live,
-            total=row.total,
-            allocations=row.allocations,
-            allocations_low=self._certain(row.allocations_low),
-            transferred=row.transferred,
-            transferred_low=self._certain(row.transferred_low),
-            sites=groups.sites_of(row.at_peak, test, stacks=stacks) if row.at_peak else (),
-            retained_sites=groups.sites_of(row.retained, test, stacks=stacks)
-            if row.retained
-            else (),
-            ops=self._ops(row) if row.ops else (),
-            curve=row.timeline.curve if row.timeline else (),
-            unmodelled_peak=row.peak.unmodelled,
-            composition=_composition(row.purposes) if row.purposes else (),
-            guesses=tuple(guesses),
-            may_overflow=_may_overflow(row, outside or 0),
-            timeline=groups.timeline_of(row.timeline, test) if row.timeline else _NO_TIMELINE,
-            threads=self._threads(row) if row.thread_peaks is not None else (),
-            collected=groups.sites_of(collected, stacks=stacks) if collected else (),
-            thread_peaks=row.thread_peaks,
-            arrays_peak=row.arrays_peak,
-            reserved=max(row.pooled - self._older_pools.get(row.device, 0), peak.value),
-            pooled=row.pooled,
-            optional=row.purposes[_OPTIONAL] if row.purposes else 0,
-            modules=modules.by_path(row.modules) if row.modules else (),
-            never_used=row.purposes[_IN_GRAPH] if row.purposes and not ran_backward else 0,
-            copies=groups.copies_of(row.copies) if row.copies else (),
-        )
-
-
-def _spread(steering: tuple[Guess, ...]) -> int | None:
-    return steering[0].size.high if steering else 0
-
-
-def _widened(row: _native.UsageRow, spread: int | None) -> _native.UsageRow:
-    """The row of a program whose sizes may differ on a card by `spread` in all."""
-    if spread is None or row.slack is None:
-        return row._replace(estimated=True, slack=None)
-    peak = row.peak._replace(low=max(row.peak.low, row.peak.unmodelled - spread))
-    return row._replace(estimated=True, slack=row.slack + spread, peak=peak)
-
-
-def _largest_of_each_kind(extras: Iterable[Extra]) -> dict[str, Guess]:
-    ordered = sorted(extras, key=lambda each: each.size[2])
-    return {kind: Guess(kind, "", where, Figure(*size)) for kind, where, size in ordered}
-
-
-def _with_timing(row: _native.UsageRow, timed: Figure) -> _native.UsageRow:
-    peak = row.peak._replace(low=max(0, row.peak.low - (timed.value - timed.low)))
-    slack = None if row.slack is None else row.slack + (timed.high or 0) - timed.value
-    return row._replace(estimated=True, peak=peak, slack=slack)
 
 
 def _in_use(usages: dict[str, Usage], used: tuple[str, ...]) -> tuple[str, ...]:
@@ -363,30 +234,6 @@ def _in_use(usages: dict[str, Usage], used: tuple[str, ...]) -> tuple[str, ...]:
     if gpus and (working or usages.get(CPU, IDLE).is_only_scalars):
         return gpus
     return (*gpus, CPU)
-
-
-def guess_of(row: _native.GuessRow) -> Guess:
-    """The ledger's record of a modelled workspace or of a retry, as plain data."""
-    name = _native.name_text(row.name)
-    lingers = name == "record_stream"
-    return Guess(
-        "lingering" if lingers else "retry" if row.transferred else "workspace",
-        name,
-        location(row.site),
-        Figure(row.size.bytes, row.size.low, None if row.unbounded else row.size.high),
-        op_name(row.op),
-        row.at_high or bool(row.allocations) or lingers,
-        row.allocations,
-        row.transferred,
-    )
-
-
-def _may_overflow(row: _native.UsageRow, outside_pools: int) -> bool:
-    if not (row.device and runtime.current().simulated and (room := runtime.room()).bytes):
-        return False
-    most = max(row.pooled, row.fullest_high + (row.slack or 0)) + room.context[2] + outside_pools
-    # Managed memory can take the estimate itself past the capacity, and does not run out.
-    return row.fullest <= room.bytes < most
 
 
 @functools.lru_cache(maxsize=8)
@@ -410,7 +257,3 @@ def _hidden(unseen: Unseen) -> list[str]:
 def _follow_collections() -> None:
     """The callback stays: removing it in a collection would lose the news of that one's end."""
     gc.callbacks.append(_native.note_collection)
-
-
-def _composition(sizes: list[int]) -> Composition:
-    return compose({purpose.name: sizes[purpose.value] for purpose in _native.Purpose})

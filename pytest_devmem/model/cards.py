@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from pytest_devmem.model.measurement import Figure
 
+CARDS_IN_A_HOST = 8
+
 
 class Card(NamedTuple):
     """A model of GPU.

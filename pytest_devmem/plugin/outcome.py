@@ -25,7 +25,7 @@ from pytest_devmem.judge.endings import Circumstances, Raised, ending
 from pytest_devmem.measure import runtime, sites
 from pytest_devmem.measure.backend import Overwrite
 from pytest_devmem.measure.registry import registry
-from pytest_devmem.measure.window import guess_of
+from pytest_devmem.measure.usages import guess_of
 from pytest_devmem.model.budgets import Verdict
 from pytest_devmem.model.text import printable
 from pytest_devmem.plugin.internals import ABORTS, StoppedAtRead, skip_at_test

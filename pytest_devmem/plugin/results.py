@@ -139,7 +139,7 @@ class Results:
     def _finish_waiting(self, *, is_last: bool) -> None:
         """Only a test that some report shows with its lines needs them, so the largest wait on."""
         # This needs the compiled module, and a run that has none still writes its reports.
-        from pytest_devmem.measure.window import Detail
+        from pytest_devmem.measure.usages import Detail
 
         chosen, largest = self._options, set[str]()
         detail = Detail.OPS if chosen.report else Detail.FIGURES
@@ -155,13 +155,15 @@ class Results:
             for name in [name for name in self._passed if is_last or name not in largest]:
                 attempt = self._passed[name]
                 result = attempt.result(Detail.LINES if name in largest else detail)
-                key = self.baselines.key(attempt.item) if self.baselines else ""
-                self._gather(result, key, *_PASSED)
+                self._gather(result, self._key(attempt.item), *_PASSED)
         self._carried = len(self._passed)
+
+    def _key(self, item: pytest.Item) -> str:
+        return self.baselines.key(item) if self.baselines else ""
 
     def publish(self, item: pytest.Item, result: TestResult) -> None:
         """Takes a test's result at the end of its teardown."""
-        key = self.baselines.key(item) if self.baselines else ""
+        key = self._key(item)
         if os.getpid() == self._home:
             self._published[item.nodeid] = result, key
         else:
@@ -207,7 +209,7 @@ class Results:
                 if len(self._passed) >= self._carried + _BATCH:
                     self._finish_waiting(is_last=False)
                 return
-            published = attempt.result(), self.baselines.key(attempt.item) if self.baselines else ""
+            published = attempt.result(), self._key(attempt.item)
         if not published and self._home and (parcel := vars(report).pop("devmem", None)):
             published = from_json(parcel["result"], TestResult), parcel["key"]
         if published:

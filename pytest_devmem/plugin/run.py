@@ -21,7 +21,8 @@ from pytest_devmem.measure.explain import out_of_memory
 from pytest_devmem.measure.explain.leaks import release_frames
 from pytest_devmem.measure.explain.out_of_memory import Refusal
 from pytest_devmem.measure.registry import gpus_ever_used, registry
-from pytest_devmem.measure.window import Detail, PlainFigures
+from pytest_devmem.measure.usages import Detail
+from pytest_devmem.measure.window import PlainFigures
 from pytest_devmem.model.budgets import Budget, Verdict
 from pytest_devmem.model.caveats import Doubt
 from pytest_devmem.model.devices import CPU

@@ -7,6 +7,7 @@ import base64
 import json
 import os
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, final
 
@@ -34,6 +35,15 @@ def _inflated(text: str) -> Any:
     return json.loads(zlib.decompressobj().decompress(base64.b64decode(text), _MOST_CHART_BYTES))
 
 
+def _copy(value: Any, field: Callable[[str, Any], Any]) -> Any:
+    """Goes through lists down to the first objects, and has `field` convert what those hold."""
+    if isinstance(value, list | tuple):
+        return [_copy(each, field) for each in value]
+    if isinstance(value, dict):
+        return {key: field(key, item) for key, item in value.items()}
+    return value
+
+
 @final
 class Packer:
     """Give it each test's plain data, and then write `tables`."""
@@ -43,11 +53,7 @@ class Packer:
 
     def pack(self, value: Any) -> Any:
         """A copy with indices in place of the shared items."""
-        if isinstance(value, list | tuple):
-            return [*map(self.pack, value)]
-        if not isinstance(value, dict):
-            return value
-        return {key: self._field(key, item) for key, item in value.items()}
+        return _copy(value, self._field)
 
     def _field(self, key: str, item: Any) -> Any:
         if key in _LISTS:
@@ -83,11 +89,7 @@ class Unpacker:
 
     def unpack(self, value: Any) -> Any:
         """A copy with the shared items in place of their indices."""
-        if isinstance(value, list):
-            return [*map(self.unpack, value)]
-        if not isinstance(value, dict):
-            return value
-        return {key: self._field(key, item) for key, item in value.items()}
+        return _copy(value, self._field)
 
     def _field(self, key: str, item: Any) -> Any:
         if key in _LISTS:

@@ -5,12 +5,12 @@ channels it makes depends on the links between the cards, so the range is wide. 
 compares the model with what others have measured.
 """
 
-from pytest_devmem.model.cards import Card
+from pytest_devmem.model.cards import CARDS_IN_A_HOST, Card
 from pytest_devmem.model.measurement import Figure
 
 _MIB = 1 << 20
 _CONNECTION, _FIXED, _NETWORK = 12 * _MIB, 256 * _MIB, 512 * _MIB
-_FEWEST_CHANNELS, _CARDS_IN_A_HOST = 2, 8
+_FEWEST_CHANNELS = 2
 # By capability, for the cards with NVLink: the usual channels of a ring, and the MiB that
 # reductions in the switch take. Cards on PCIe alone have few channels.
 _NVLINK = {(7, 0): (12, 0), (8, 0): (24, 0), (9, 0): (24, 256), (10, 0): (32, 512)}
@@ -27,9 +27,9 @@ def communicator(card: Card, ranks: int, peers: int) -> Figure:
     fixed = _FIXED + (switch * _MIB if ranks > 2 else 0)
     # A ring has one connection on each channel. A tree adds one on half of them, or two at most.
     usual = channels + (channels // 2 if ranks > 2 else 0)
-    near = min(peers, _CARDS_IN_A_HOST - 1)  # The others share the network's buffer.
+    near = min(peers, CARDS_IN_A_HOST - 1)  # The others share the network's buffer.
     direct = near * (_MOST_ON_NVLINK if has_nvlink else _FEWEST_CHANNELS)
-    network = _NETWORK if ranks > _CARDS_IN_A_HOST else 0
+    network = _NETWORK if ranks > CARDS_IN_A_HOST else 0
     return Figure(
         fixed + (usual + direct) * _CONNECTION + (network if peers else 0),
         (_FEWEST_CHANNELS + near) * _CONNECTION,

@@ -86,9 +86,9 @@ def test_skipped_the_buffers_may_fill_the_card():  # says: NCCL's own buffers
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
 def test_passed_peers_do_as_this_rank_does(devmem, device):
+    assert (dist.get_rank(), dist.get_world_size()) == (0, 8)
     if device == "cuda" and not devmem.emulated:
         return
-    assert (dist.get_rank(), dist.get_world_size()) == (0, 8)
     dist.all_reduce(x := torch.tensor([1.5], device=device))
     dist.all_reduce(x, dist.ReduceOp.MAX)
     dist.all_reduce(x, group=dist.new_group([0, 4]))

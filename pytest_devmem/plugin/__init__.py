@@ -54,14 +54,17 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
 
 def _prepare(config: pytest.Config, arguments: object) -> None:
-    config.stash[options.KEY] = chosen = options.read_options(config, arguments)
+    config.stash[options.KEY] = chosen = options.Options()
+    _keep_modules(config)
+    try:
+        options.read_into(chosen, config, arguments)
+    finally:
+        if chosen.files:
+            from pytest_devmem.plugin import outputs
+
+            outputs.of(config, chosen)
     with contextlib.suppress(TypeError):  # `internals.check` will report it to the first budget.
         markers.install(config)
-    _keep_modules(config)
-    if chosen.files:
-        from pytest_devmem.plugin import outputs
-
-        outputs.of(config, chosen)
     if not chosen.op_hooks:
         from pytest_devmem.measure import op_hooks
 

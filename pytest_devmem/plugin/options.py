@@ -210,11 +210,13 @@ def _setting(config: pytest.Config, option: _Option) -> str:
     return text[1:-1].strip() if quoted else text
 
 
-def read_options(config: pytest.Config, arguments: object) -> Options:
-    """Joins the parsed `arguments` and the settings. Raises a usage error that names a bad one."""
-    options = Options()
+def read_into(options: Options, config: pytest.Config, arguments: object) -> None:
+    """Joins the parsed `arguments` and the settings. Raises a usage error that names a bad one.
+
+    The reports' paths are read first, so that those files can tell of that error.
+    """
     options.baseline = config.rootpath / "devmem-baseline.json"
-    for option in OPTIONS:
+    for option in sorted(OPTIONS, key=lambda option: not option.reporter):
         name = f"devmem_{option.name}"
         given = getattr(arguments, name, None)
         text = _setting(config, option) if given is None else given.strip()
@@ -250,4 +252,3 @@ def read_options(config: pytest.Config, arguments: object) -> Options:
     if not options.op_hooks and (options.advise or options.profile):
         needs = "--devmem-advise" if options.advise else "--devmem-profile"
         raise pytest.UsageError(f"{needs} needs op hooks, which are off: add --devmem-op-hooks")
-    return options

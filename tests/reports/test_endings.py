@@ -30,6 +30,8 @@ SETS_A_STATUS = "def pytest_sessionfinish(session): session.exitstatus = 7"
         ("pytest.importorskip('absent')", "", [], 5, "no test was run"),
         (GOOD, "", ["nosuch.py"], 4, "not found: nosuch.py"),
         (GOOD, "", ["--no-such-flag"], 4, "unrecognized arguments"),
+        (GOOD, "", ["--devmem-max-peak=lots"], 4, "--devmem-max-peak"),
+        (GOOD, "", ["-odevmem_report=maybe"], 4, "devmem_report"),
         (GOOD, "", ["--devmem-compare"], 4, "there is no baseline"),
         (GOOD, "import absent", [], 4, "No module named 'absent'"),
         (GOOD, "def pytest_runtestloop(): 1 / 0", [], 3, "internal error: division by zero"),
